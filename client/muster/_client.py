@@ -1,0 +1,134 @@
+"""The connection to a Muster service."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from muster._job import Job, job_path
+from muster._requests import from_keywords, resolved
+from muster._transport import Transport
+from muster.errors import MusterError
+from muster.home import Home
+from muster.wire.analyze import AnalyzeResult
+from muster.wire.cluster import ClusterInfo
+from muster.wire.download import DownloadResult
+from muster.wire.evaluate import EvaluateResult, Task
+from muster.wire.jobs import JobInfo, JobPage
+from muster.wire.netcheck import NetcheckResult
+from muster.wire.requests import refusal
+
+Source = str | os.PathLike[str] | Job[Any]
+"""A URI, a path, or a job whose dataset is meant."""
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+_PAGE_SIZE = 200
+
+
+class Client:
+    """Talks to the service at `url`, else at `MUSTER_URL`, else to the one that runs on this machine.
+
+    While the service is away, as in a restart, each request is retried for `retry_s` seconds.
+
+    The methods named after kinds submit a job and return at once. As keywords they take the kind's
+    params, the job's own fields (`name`, `labels`, `priority`, `after`, ...) and its resources
+    (`workers`, `gpus_per_worker`, ...).
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, retry_s: float = 60) -> None:
+        home = Home.find()
+        local_url = home.url() or _DEFAULT_URL
+        self.url = (url or os.environ.get("MUSTER_URL") or local_url).rstrip("/")
+        if not self.url.startswith(("http://", "https://")):
+            raise MusterError(f"{self.url!r} is not a URL; write it like {_DEFAULT_URL}")
+        token = token or os.environ.get("MUSTER_TOKEN")
+        if not token and self.url.replace("//localhost:", "//127.0.0.1:") == local_url:
+            token = home.token()  # which is never sent to another server
+        self._transport = Transport(self.url, token and token.strip(), retry_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def submit(self, request: Mapping[str, Any], *, idempotency_key: str | None = None) -> Job[Any]:
+        """Submit a job, given as `POST /v1/jobs` takes it. Relative paths are taken from the working folder.
+
+        A lost reply never makes two jobs. Give your own `idempotency_key` to have the same
+        across runs of your program.
+        """
+        headers = {"Idempotency-Key": idempotency_key or str(uuid.uuid4())}
+        return Job(self._transport, self._post_job(request, headers, dry_run=False))
+
+    def dry_run(self, request: Mapping[str, Any]) -> JobInfo:
+        """Validate a request and see the job that it would make, with its resources. Stores nothing."""
+        return self._post_job(request, {}, dry_run=True)
+
+    def analyze(self, model: str, **options: Any) -> Job[AnalyzeResult]:
+        """Count a model's MACs, FLOPs and parameters."""
+        return self.submit(from_keywords("analyze", {"model": model, **options}))
+
+    def download(
+        self, manifest: Source | None = None, *, urls: Sequence[str] | None = None, **options: Any
+    ) -> Job[DownloadResult]:
+        """Fetch a manifest's URLs, or `urls`, into WebDataset shards."""
+        return self.submit(from_keywords("download", {"manifest": manifest, "urls": urls, **options}))
+
+    def evaluate(self, model: str, task: Task, data: Source, **options: Any) -> Job[EvaluateResult]:
+        """Score a model. If `data` is a download job, this one waits for it."""
+        return self.submit(from_keywords("evaluate", {"model": model, "task": task, "data": data, **options}))
+
+    def netcheck(self, **options: Any) -> Job[NetcheckResult]:
+        """Time and verify collectives on a gang."""
+        return self.submit(from_keywords("netcheck", options))
+
+    def job(self, id: str) -> Job[Any]:
+        reply = self._transport.call("GET", job_path(id))
+        return Job(self._transport, JobInfo.model_validate_json(reply.content))
+
+    def jobs(
+        self,
+        *,
+        state: str | None = None,
+        kind: str | None = None,
+        label: str | Sequence[str] | Mapping[str, str] = (),
+        limit: int | None = 100,
+    ) -> list[Job[Any]]:
+        """The newest `limit` jobs that match, or all for None. A label is `KEY=VALUE`, or `KEY` alone."""
+        if isinstance(label, Mapping):
+            label = [f"{key}={value}" for key, value in label.items()]
+        query = {"state": state, "kind": kind, "label": label, "limit": min(limit or _PAGE_SIZE, _PAGE_SIZE)}
+        return [Job(self._transport, info) for info in islice(self._listed(query), limit)]
+
+    def cluster(self) -> ClusterInfo:
+        return ClusterInfo.model_validate_json(self._transport.call("GET", "/v1/cluster").content)
+
+    def _post_job(self, request: Mapping[str, Any], headers: dict[str, str], *, dry_run: bool) -> JobInfo:
+        try:
+            body = json.dumps(resolved(request, Path()))
+        except (TypeError, ValueError) as error:
+            raise refusal("body", str(error)) from None
+        reply = self._transport.call(
+            "POST",
+            "/v1/jobs",
+            content=body,
+            headers={"Content-Type": "application/json", **headers},
+            params={"dry_run": True} if dry_run else None,
+        )
+        return JobInfo.model_validate_json(reply.content)
+
+    def _listed(self, query: dict[str, Any]) -> Iterator[JobInfo]:
+        query = {name: value for name, value in query.items() if value}
+        while True:
+            page = JobPage.model_validate_json(self._transport.call("GET", "/v1/jobs", params=query).content)
+            yield from page.jobs
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor

@@ -1,0 +1,58 @@
+"""Turns what is handy in Python (keywords, paths, jobs) into a request's JSON."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from muster._job import Job
+from muster.wire.requests import JobRequest, ResourceRequest
+from muster.wire.uris import scheme_of
+
+_URI_PARAMS = ("code", "data", "manifest", "weights")
+
+
+def from_keywords(kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Sort keywords into the job's own fields, its resources, and its params. None means left out."""
+    request: dict[str, Any] = {"kind": kind, "params": {}}
+    resources = {}
+    for name, value in keywords.items():
+        if value is None:
+            continue
+        if name in ResourceRequest.model_fields:
+            resources[name] = value
+        elif name in JobRequest.model_fields and name not in request:
+            request[name] = value
+        else:
+            request["params"][name] = value
+    if resources:
+        request["resources"] = {**request.get("resources", {}), **resources}
+    return request
+
+
+def resolved(request: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Replace jobs by their ids, and make paths absolute by taking them from `folder`."""
+    body = dict(request)
+    if isinstance(params := body.get("params"), Mapping):
+        body["params"] = {name: _param(name, value, folder) for name, value in params.items()}
+    if after := body.get("after"):
+        parents = after if isinstance(after, list | tuple) else [after]
+        body["after"] = [parent.id if isinstance(parent, Job) else parent for parent in parents]
+    return body
+
+
+def _param(name: str, value: Any, folder: Path) -> Any:
+    if name in _URI_PARAMS:
+        if isinstance(value, Job):
+            return value.uri
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and value and not scheme_of(value)):
+            return _absolute(value, folder)
+    if name == "model" and isinstance(value, str) and value.startswith("hf:"):
+        place = value.removeprefix("hf:")
+        if place.startswith((".", "~")) or os.path.isfile(folder / place / "config.json"):  # noqa: PTH113
+            return f"hf:{_absolute(place, folder)}"
+    return value
+
+
+def _absolute(path: str | os.PathLike[str], folder: Path) -> str:
+    return str(folder.absolute() / Path(path).expanduser())

@@ -1,0 +1,89 @@
+"""HTTP for the SDK: the token, retries, and error replies as exceptions."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from pydantic import ValidationError
+
+from muster.errors import BadRequest, Conflict, NotFound, RequestError, Unauthorized, Unavailable
+from muster.wire.problems import Problem
+
+_REFUSALS = {
+    400: BadRequest,
+    401: Unauthorized,
+    404: NotFound,
+    409: Conflict,
+    413: BadRequest,
+    422: BadRequest,
+}
+
+
+class Transport:
+    """Every request is retried, so each must be safe to repeat; submits carry an idempotency key."""
+
+    def __init__(self, url: str, token: str | None, retry_s: float) -> None:
+        self.url = url
+        self._retry_s = retry_s
+        self._reached = False
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=httpx.Timeout(90, connect=10),  # outlasts a 60 s long poll
+            follow_redirects=True,  # httpx drops the token on the way to a presigned URL
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(self, method: str, path: str, **options: Any) -> httpx.Response:
+        return self._send(self._http.build_request(method, path, **options), stream=False)
+
+    @contextmanager
+    def stream(self, path: str, **options: Any) -> Iterator[httpx.Response]:
+        response = self._send(self._http.build_request("GET", path, **options), stream=True)
+        try:
+            yield response
+        except httpx.TransportError as error:
+            raise Unavailable(f"The connection to {self.url} broke: {error}") from error
+        finally:
+            response.close()
+
+    def _send(self, request: httpx.Request, *, stream: bool) -> httpx.Response:
+        failing_since = None
+        pause = 0.1
+        while True:
+            try:
+                response = self._http.send(request, stream=stream)
+                self._reached = True
+                if response.is_success:
+                    return response
+                response.read()
+                problem = _problem_in(response)
+                if response.status_code < 500 and not _is_from_idle_proxy(response):
+                    raise _REFUSALS.get(response.status_code, RequestError)(problem)
+                trouble = problem.detail
+            except httpx.TransportError as error:
+                trouble = f"{str(error) or type(error).__name__}. Is `muster serve` running there?"
+            failing_since = failing_since or time.monotonic()
+            # An address that has never answered is more likely wrong than restarting.
+            patience = self._retry_s if self._reached else min(self._retry_s, 2)
+            if time.monotonic() + pause - failing_since > patience:
+                raise Unavailable(f"Muster at {self.url} is unavailable: {trouble}")
+            time.sleep(pause)
+            pause = min(pause * 2, 2)
+
+
+def _is_from_idle_proxy(response: httpx.Response) -> bool:
+    """Ray Serve's proxy answers 404 by itself while the API behind it is starting."""
+    return response.status_code == 404 and "/-/routes" in response.text
+
+
+def _problem_in(response: httpx.Response) -> Problem:
+    try:
+        return Problem.model_validate_json(response.content)
+    except ValidationError:
+        detail = f"HTTP {response.status_code}: {response.text[:200]}"
+        return Problem(title=response.reason_phrase, status=response.status_code, detail=detail)

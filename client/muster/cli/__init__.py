@@ -1,0 +1,42 @@
+"""The `muster` command."""
+
+import sys
+
+import typer
+
+from muster.cli import jobs, serve, submit
+from muster.errors import JobFailed, MusterError
+
+app = typer.Typer(
+    help="Run model analysis, dataset downloads and distributed evaluation as jobs on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    serve.serve,
+    submit.submit,
+    submit.analyze,
+    submit.download,
+    submit.evaluate,
+    submit.netcheck,
+    submit.retry,
+    jobs.jobs,
+    jobs.show,
+    jobs.logs,
+    jobs.cancel,
+    jobs.get,
+    jobs.delete,
+    jobs.cluster,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    """Exit with 0 on success, 1 if the job failed, and 2 for bad usage or a request that could not be made."""
+    try:
+        app(prog_name="muster")
+    except (MusterError, OSError) as error:
+        print(f"muster: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, JobFailed) else 2)

@@ -1,0 +1,72 @@
+"""Everything that the SDK raises.
+
+MusterError
+├── RequestError      the service refused the request
+│   ├── BadRequest, Unauthorized, NotFound, Conflict
+├── Unavailable       the service could not be reached, even after retries
+├── JobFailed
+│   └── JobCancelled
+├── WaitTimeout
+└── CorruptArtifact
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from muster.wire.problems import Problem
+
+if TYPE_CHECKING:
+    from muster._job import Job
+
+
+class MusterError(Exception):
+    """The base of every error in Muster."""
+
+
+class RequestError(MusterError):
+    """The service refused a request. Sending it again unchanged will not help."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.detail)
+        self.problem = problem
+
+
+class BadRequest(RequestError):
+    """The request is malformed. `problem.errors` names each bad field."""
+
+
+class Unauthorized(RequestError):
+    """The token is missing or wrong."""
+
+
+class NotFound(RequestError):
+    """There is no such job or artifact."""
+
+
+class Conflict(RequestError):
+    """The job's state does not allow this, as when deleting one that still runs."""
+
+
+class Unavailable(MusterError):
+    """The service is down, cannot be reached, or cannot reach its database."""
+
+
+class JobFailed(MusterError):
+    """The job ended without succeeding. `error` says why; `job` still gives its logs and artifacts."""
+
+    def __init__(self, job: "Job[Any]") -> None:
+        self.job = job
+        self.error = job.error
+        outcome = f"failed ({job.error.code}): {job.error.message}" if job.error else "was cancelled"
+        super().__init__(f"Job {job.id} {outcome}")
+
+
+class JobCancelled(JobFailed):
+    """Somebody cancelled the job."""
+
+
+class WaitTimeout(MusterError, TimeoutError):
+    """`wait` gave up. The job itself goes on."""
+
+
+class CorruptArtifact(MusterError):
+    """The bytes that arrived do not have the artifact's recorded SHA-256."""

@@ -1,0 +1,1 @@
+"""What travels between clients and the service. Each kind of job has one module."""

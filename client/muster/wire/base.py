@@ -1,0 +1,60 @@
+"""The bases of all wire types."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Annotated, ClassVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+
+class Request(BaseModel):
+    """Sent to the service, which refuses fields that it does not know."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Reply(BaseModel):
+    """Sent by the service. A newer one may add fields, so unknown ones are ignored."""
+
+    model_config = ConfigDict(extra="ignore", use_attribute_docstrings=True)
+
+
+class Params(Request):
+    """The `params` of one kind of job."""
+
+    spreads: ClassVar[bool] = True
+    """Whether more workers help. With `wants_gpu`, it guides the service's choice of resources."""
+    wants_gpu: ClassVar[bool] = False
+
+    def uris(self) -> list[str]:
+        """The URIs that the job reads."""
+        return []
+
+    def runs_user_code(self) -> bool:
+        return False
+
+
+class Result(Reply):
+    """The `result` of one kind of job, which is also stored as `result.json`."""
+
+    format_version: int = 1
+
+
+def _printable(text: str) -> str:
+    if any(ord(character) < 32 or 127 <= ord(character) < 160 for character in text):
+        raise ValueError("must not hold control characters")
+    return text
+
+
+Line = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+"""Short text that is safe to show in a terminal or a header."""
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """The end of an error message: the nearest known name, or all of them if they are few."""
+    names = {name.casefold(): name for name in known}
+    if nearest := get_close_matches(wrong[:256].casefold(), names, n=1):
+        return f"; did you mean {names[nearest[0]]!r}?"
+    if 0 < len(names) <= 20:
+        return f"; choose from {', '.join(map(repr, names.values()))}"
+    return ""

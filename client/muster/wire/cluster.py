@@ -1,0 +1,35 @@
+"""The cluster, as `GET /v1/cluster` reports it."""
+
+from muster.wire.base import Reply
+from muster.wire.jobs import Resources
+
+
+class Capacity(Reply):
+    cpus: float
+    gpus: float
+    memory_gb: float
+
+
+class NodeInfo(Reply):
+    id: str
+    address: str
+    accelerator_type: str | None
+    total: Capacity
+    used: Capacity
+    free: Capacity
+
+
+class WarmGang(Reply):
+    resources: Resources
+    idle_s: float
+
+
+class ClusterInfo(Reply):
+    nodes: list[NodeInfo]
+    total: Capacity
+    used: Capacity
+    """Held by jobs. What warm gangs hold counts as free, since any job may take it."""
+    free: Capacity
+    queue_length: int
+    running: int
+    warm_gangs: list[WarmGang]

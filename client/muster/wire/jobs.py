@@ -1,0 +1,118 @@
+"""A job, as the service reports it."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from muster.wire.base import Reply
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
+
+
+class ErrorCode(StrEnum):
+    BAD_INPUT = "bad_input"
+    USER_CODE = "user_code"
+    OUT_OF_MEMORY = "out_of_memory"
+    WORKER_LOST = "worker_lost"
+    TIMEOUT = "timeout"
+    STALLED = "stalled"
+    DEPENDENCY_FAILED = "dependency_failed"
+    TOO_MANY_FAILURES = "too_many_failures"
+    CHECK_FAILED = "check_failed"
+    STORAGE = "storage"
+    INTERNAL = "internal"
+
+
+class JobError(Reply):
+    code: str
+    """One of `ErrorCode`; plain text, so that an older client can read a newer code."""
+    message: str
+    rank: int | None = None
+    traceback: str | None = None
+
+
+class Resources(Reply, frozen=True):
+    """The shape of a gang."""
+
+    workers: int
+    cpus_per_worker: float
+    gpus_per_worker: int
+    memory_gb_per_worker: float | None = None
+    accelerator_type: str | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.cpus_per_worker:g} CPU"]
+        if self.gpus_per_worker or self.accelerator_type:
+            parts.append(" ".join(filter(None, [str(self.gpus_per_worker), self.accelerator_type, "GPU"])))
+        if self.memory_gb_per_worker:
+            parts.append(f"{self.memory_gb_per_worker:g} GB of memory")
+        return f"{self.workers} x ({', '.join(parts)})"
+
+
+class Progress(Reply):
+    done: int = 0
+    total: int | None = None
+    unit: str | None = None
+
+
+class RankInfo(Reply):
+    rank: int
+    node: str
+    """Ray's id of the node."""
+    pid: int
+    address: str
+    gpus: list[str] = []
+    """The node's GPUs that this rank computes on."""
+
+
+class JobInfo(Reply):
+    id: str
+    kind: str
+    name: str | None
+    params: dict[str, Any]
+    resources: Resources
+    labels: dict[str, str]
+    priority: int
+    after: list[str]
+    timeout_s: float | None
+    stall_timeout_s: float
+    max_attempts: int
+    retry_of: str | None
+    state: State
+    attempt: int
+    waiting_reason: str | None
+    progress: Progress
+    ranks: list[RankInfo]
+    result: dict[str, Any] | None
+    error: JobError | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class JobPage(Reply):
+    jobs: list[JobInfo]
+    next_cursor: str | None
+
+
+class Artifact(Reply):
+    name: str
+    size: int
+    sha256: str
+    uri: str
+
+
+class ArtifactPage(Reply):
+    artifacts: list[Artifact]
+    next_cursor: str | None

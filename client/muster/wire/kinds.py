@@ -1,0 +1,22 @@
+"""The kinds of job, and the types that each one takes and gives."""
+
+from typing import NamedTuple
+
+from muster.wire.analyze import AnalyzeParams, AnalyzeResult
+from muster.wire.base import Params, Result
+from muster.wire.download import DownloadParams, DownloadResult
+from muster.wire.evaluate import EvaluateParams, EvaluateResult
+from muster.wire.netcheck import NetcheckParams, NetcheckResult
+
+
+class KindTypes(NamedTuple):
+    params: type[Params]
+    result: type[Result]
+
+
+KINDS = {
+    "analyze": KindTypes(AnalyzeParams, AnalyzeResult),
+    "download": KindTypes(DownloadParams, DownloadResult),
+    "evaluate": KindTypes(EvaluateParams, EvaluateResult),
+    "netcheck": KindTypes(NetcheckParams, NetcheckResult),
+}

@@ -1,0 +1,34 @@
+"""`netcheck`: time and verify collectives on a gang."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from muster.wire.base import Params, Reply, Result
+
+
+class NetcheckParams(Params):
+    wants_gpu: ClassVar[bool] = True
+
+    ops: list[Literal["all_reduce"]] = Field(["all_reduce"], min_length=1, max_length=16)
+    sizes: list[Annotated[int, Field(ge=4, le=2**34, multiple_of=4)]] = Field(
+        [2**10, 2**20, 2**24], min_length=1, max_length=64
+    )
+    """Bytes of float32 values."""
+    iterations: int = Field(10, ge=1, le=1_000_000_000)
+    warmup: int = Field(2, ge=0, le=1_000_000)
+
+
+class Measurement(Reply):
+    op: str
+    bytes: int
+    seconds: float
+    """Of one call, on the slowest rank."""
+    algorithm_gb_per_s: float
+    bus_gb_per_s: float
+
+
+class NetcheckResult(Result):
+    measurements: list[Measurement]
+    correct: bool
+    slow_ranks: list[int]

@@ -1,0 +1,91 @@
+"""A request for a job."""
+
+import json
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import Field, SerializeAsAny, ValidationError
+
+from muster.errors import BadRequest
+from muster.wire.base import Line, Params, Request, suggestion
+from muster.wire.kinds import KINDS
+from muster.wire.problems import FieldError, Problem, explain
+from muster.wire.uris import job_reference
+
+P = TypeVar("P", bound=Params)
+R = TypeVar("R", bound=Request)
+
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+
+
+class ResourceRequest(Request):
+    """What a job asks for. The service fills in whatever is left out."""
+
+    workers: int | None = Field(None, ge=1, le=4096)
+    cpus_per_worker: float | None = Field(None, ge=0.01, le=4096)
+    gpus_per_worker: int | None = Field(None, ge=0, le=4096)
+    memory_gb_per_worker: float | None = Field(None, ge=0.001, le=10**6)
+    accelerator_type: str | None = Field(None, pattern=r"^[\w.-]{1,63}$")
+    """As Ray names it, such as `A100`."""
+
+
+class JobRequest(Request, Generic[P]):
+    kind: str
+    params: SerializeAsAny[P]
+    name: Line | None = None
+    resources: ResourceRequest | None = None
+    labels: dict[Annotated[str, Field(pattern=r"^[\w./-]{1,63}$")], Line] = Field({}, max_length=64)
+    priority: int = Field(0, ge=-(10**9), le=10**9)
+    """Higher goes first."""
+    after: list[Line] = Field([], max_length=1000)
+    """Ids of jobs that must succeed first."""
+    timeout_s: Seconds | None = None
+    """Counted from the job's first start."""
+    stall_timeout_s: Seconds = 600
+    """How long a rank may show no progress."""
+    max_attempts: int = Field(3, ge=1, le=1000)
+
+    def sources(self) -> list[str]:
+        """The jobs whose artifacts this one reads."""
+        return [job_id for job_id, _ in filter(None, map(job_reference, self.params.uris()))]
+
+    def parents(self) -> list[str]:
+        """The jobs that this one waits for."""
+        return list(dict.fromkeys(self.after + self.sources()))
+
+
+class RetryRequest(Request):
+    resources: ResourceRequest | None = None
+    """Replaces the fields that it names; the rest stay as they were."""
+
+
+REQUEST_TYPES: dict[str, type[JobRequest[Any]]] = {
+    kind: JobRequest[types.params]  # type: ignore[name-defined]
+    for kind, types in KINDS.items()
+}
+
+
+def refusal(field: str, message: str) -> BadRequest:
+    return BadRequest(Problem.invalid([FieldError(field=field, message=message)]))
+
+
+def parse(model: type[R], body: object) -> R:
+    """Validate decoded JSON, or raise `BadRequest` naming each bad field."""
+    try:
+        # Python's JSON lets NaN and half a surrogate pair through; databases and clients do not.
+        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError) as error:
+        raise refusal("body", f"holds a value that JSON cannot carry ({error})") from None
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        raise BadRequest(Problem.invalid(explain(error.errors(), model))) from None
+
+
+def parse_job(body: object) -> JobRequest[Params]:
+    if not isinstance(body, dict):
+        raise refusal("body", "must be an object with `kind` and `params`")
+    kind = body.get("kind")
+    if not isinstance(kind, str) or kind not in KINDS:
+        what = "required" if kind is None else f"unknown kind {kind!r:.80}"
+        raise refusal("kind", what + suggestion(str(kind or ""), KINDS))
+    return parse(REQUEST_TYPES[kind], body)

@@ -1,0 +1,1 @@
+"""The Muster service: its API, job store and scheduler."""

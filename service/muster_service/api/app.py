@@ -1,0 +1,73 @@
+"""The FastAPI app, and the Ray Serve deployment that runs it."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache, partial
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from muster_service.api import jobs, openapi, outputs, status, submitting
+from muster_service.api.auth import RequireToken
+from muster_service.api.backend import Backend
+from muster_service.api.link import SchedulerLink
+from muster_service.api.problems import handle_errors
+from muster_service.scheduler.actor import ON_THE_HEAD_NODE
+from muster_service.settings import Deployment
+from muster_service.store.database import Database
+from muster_workers.storage import open_storage
+
+
+def create_app(deployment: Deployment) -> FastAPI:
+    settings = deployment.settings
+    database = Database(settings.database.get_secret_value())
+    scheduler = SchedulerLink(deployment, database)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        listening = asyncio.create_task(scheduler.listen())
+        yield
+        listening.cancel()
+
+    app = FastAPI(
+        title="Muster",
+        summary="Model analysis, dataset downloads and distributed evaluation, as jobs on Ray.",
+        version=version("muster-jobs"),
+        lifespan=lifespan,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.backend = Backend(database, open_storage(settings.store), scheduler)
+    app.add_middleware(RequireToken, token=deployment.token.get_secret_value())
+    handle_errors(app)
+    for routes in (submitting, jobs, outputs, status):
+        app.include_router(routes.router, prefix="/v1", responses=openapi.PROBLEMS)
+    app.include_router(status.probes)
+    app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
+    return app
+
+
+class Api:
+    def __init__(self, deployment: Deployment) -> None:
+        os.environ.update(deployment.environment)
+        self._deployment = deployment
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._deployment)
+
+
+def application(deployment: Deployment) -> Any:
+    as_deployment: Any = serve.deployment(
+        name="api",
+        num_replicas=deployment.settings.replicas,
+        ray_actor_options=ON_THE_HEAD_NODE,
+        max_ongoing_requests=10_000,  # long polls count, and at the default of 5 they would stall the API
+        health_check_period_s=1,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=1,
+    )
+    return as_deployment(serve.ingress()(Api)).bind(deployment)

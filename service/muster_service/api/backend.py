@@ -1,0 +1,29 @@
+"""What the routes work with."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Path, Request
+
+from muster_service.api.link import SchedulerLink
+from muster_service.store.database import Database
+from muster_workers.storage import Storage
+
+
+@dataclass(frozen=True)
+class Backend:
+    database: Database
+    storage: Storage
+    scheduler: SchedulerLink
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+Uses = Annotated[Backend, Depends(_backend)]
+
+NO_NUL = r"^[^\x00]*$"  # which PostgreSQL cannot even compare with
+
+JobId = Annotated[str, Path(alias="id", pattern=NO_NUL)]

@@ -1,0 +1,68 @@
+"""The routes that read, cancel and delete jobs."""
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from muster.wire.base import suggestion
+from muster.wire.jobs import JobInfo, JobPage, State
+from muster.wire.kinds import KINDS
+from muster.wire.requests import refusal
+from muster_service.api.backend import JobId, Uses
+from muster_service.store import records
+from muster_workers.storage import layout
+
+router = APIRouter()
+
+_LABEL = re.compile(r"([\w./-]+)(?:[=:]([^\x00]+))?")
+
+
+@router.get("/jobs")
+async def list_jobs(
+    backend: Uses,
+    state: State | None = None,
+    kind: str | None = None,
+    label: Annotated[list[str] | None, Query(max_length=16, description="`KEY=VALUE`, or `KEY`.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    cursor: Annotated[str | None, Query(pattern="^[0-9]{1,18}$")] = None,
+) -> JobPage:
+    """Newest first. Pass a page's `next_cursor` to get the next."""
+    if kind is not None and kind not in KINDS:
+        raise refusal("kind", f"unknown kind {kind!r:.80}{suggestion(kind, KINDS)}")
+    labels = []
+    for text in label or []:
+        if not (match := _LABEL.fullmatch(text)):
+            raise refusal("label", f"write {text!r:.80} as KEY=VALUE")
+        labels.append((match[1], match[2]))
+    after = int(cursor) if cursor else None
+    return await backend.database.read(records.page, limit=limit, state=state, kind=kind, labels=labels, cursor=after)
+
+
+@router.get("/jobs/{id}")
+async def get_job(job_id: JobId, backend: Uses, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> JobInfo:
+    """With `wait`, answers as soon as the job has ended, or after that many seconds."""
+    with backend.scheduler.ending_of(job_id) as ended:
+        job = await backend.database.read(records.get, job_id)
+        if job.state.ended or not wait:
+            return job
+        with suppress(TimeoutError):
+            await asyncio.wait_for(ended.wait(), wait)
+    return await backend.database.read(records.get, job_id)
+
+
+@router.post("/jobs/{id}/cancel")
+async def cancel_job(job_id: JobId, backend: Uses) -> JobInfo:
+    """Safe to repeat. A job that has ended stays as it is."""
+    job = await backend.database.write(records.cancel, job_id)
+    backend.scheduler.announce_ending()
+    return job
+
+
+@router.delete("/jobs/{id}", status_code=204)
+async def delete_job(job_id: JobId, backend: Uses) -> None:
+    """Remove an ended job, with its logs and artifacts."""
+    await backend.database.write(records.delete, job_id)
+    await asyncio.to_thread(backend.storage.delete_folder, layout.job_folder(job_id))

@@ -1,0 +1,91 @@
+"""A replica's line to the scheduler. Nothing is lost while it is down; jobs only start and end later."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ray.exceptions import RayError
+
+from muster.errors import Unavailable
+from muster.wire.cluster import WarmGang
+from muster_service.scheduler import actor
+from muster_service.settings import Deployment
+from muster_service.store import records
+from muster_service.store.database import Database, DatabaseUnavailable
+from muster_workers.gang import cluster
+from muster_workers.gang.packing import Node, Placement
+
+_log = logging.getLogger(__name__)
+
+_POLL_S = 0.5  # covers jobs that another cluster's scheduler ends
+_NODES_FRESH_S = 1
+
+
+class SchedulerLink:
+    def __init__(self, deployment: Deployment, database: Database) -> None:
+        self._deployment = deployment
+        self._database = database
+        self._scheduler: Any = None
+        self._waiters: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._nodes: tuple[float, list[Node]] | None = None
+
+    def wake(self) -> None:
+        if self._scheduler is not None:
+            self._scheduler.wake.remote()
+
+    def announce_ending(self) -> None:
+        if self._scheduler is not None:
+            self._scheduler.announce.remote()
+
+    @contextmanager
+    def ending_of(self, job_id: str) -> Iterator[asyncio.Event]:
+        """An event for the job's end. Enter this before reading the job, or an ending in between is missed."""
+        event = asyncio.Event()
+        self._waiters[job_id].add(event)
+        try:
+            yield event
+        finally:
+            self._waiters[job_id].discard(event)
+            if not self._waiters[job_id]:
+                del self._waiters[job_id]
+
+    async def nodes(self) -> list[Node]:
+        if self._nodes is None or time.monotonic() - self._nodes[0] > _NODES_FRESH_S:
+            self._nodes = time.monotonic(), await asyncio.to_thread(cluster.nodes)
+        return self._nodes[1]
+
+    async def occupancy(self) -> tuple[list[Node], list[Placement], list[WarmGang]]:
+        if self._scheduler is not None:
+            with suppress(RayError, TimeoutError):
+                nodes, running, warm = await asyncio.wait_for(self._scheduler.occupancy.remote(), 10)
+                return nodes, running, warm
+        raise Unavailable("The scheduler is starting")
+
+    async def listen(self) -> None:
+        """Keep a scheduler alive, and wake long polls. One query serves all of them, however many are open."""
+        seen = 0
+        while True:
+            try:
+                if self._scheduler is None:
+                    self._scheduler = await asyncio.to_thread(actor.find_or_start, self._deployment)
+                seen = await asyncio.wait_for(self._scheduler.next_ending.remote(seen, _POLL_S), 2 * _POLL_S)
+            except TimeoutError:
+                pass  # it is starting, or busy
+            except Exception as error:
+                _log.warning("Starting another scheduler, after: %s", str(error).partition("\n")[0])
+                self._scheduler = None
+                await asyncio.sleep(_POLL_S)
+            with suppress(DatabaseUnavailable):
+                await self._wake_waiters()
+
+    async def _wake_waiters(self) -> None:
+        if job_ids := list(self._waiters):
+            states = await self._database.read(records.states, job_ids)
+            for job_id in job_ids:
+                if job_id not in states or states[job_id].ended:
+                    for event in self._waiters.get(job_id, ()):
+                        event.set()

@@ -1,0 +1,47 @@
+"""What FastAPI cannot work out for the OpenAPI document, since the routes read their own bodies."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+
+from muster.wire.kinds import KINDS
+from muster.wire.problems import Problem
+from muster.wire.requests import REQUEST_TYPES, RetryRequest
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def _content(media_type: str, *models: str) -> dict[str, Any]:
+    references = [{"$ref": _REFERENCE.format(model=model)} for model in models]
+    return {"content": {media_type: {"schema": {"oneOf": references} if models[1:] else references[0]}}}
+
+
+JOB_BODY = {"requestBody": {"required": True, **_content("application/json", *(f"{k.title()}Job" for k in KINDS))}}
+RETRY_BODY = {"requestBody": _content("application/json", "RetryRequest")}
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "The request was refused.", **_content("application/problem+json", "Problem")},
+    "5XX": {
+        "description": "The service cannot answer now.",
+        **_content("application/problem+json", "Problem"),
+    },
+}
+
+
+def document(app: FastAPI) -> dict[str, Any]:
+    described = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    models: list[Any] = [*REQUEST_TYPES.values(), *(types.result for types in KINDS.values()), RetryRequest, Problem]
+    references, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+    definitions = schemas["$defs"]
+    for kind, model in REQUEST_TYPES.items():
+        job = definitions.pop(references[model, "validation"]["$ref"].rpartition("/")[2])
+        job["properties"]["kind"] = {"const": kind}
+        definitions[f"{kind.title()}Job"] = job | {"title": f"{kind.title()}Job"}
+    described["components"]["schemas"] |= definitions
+    described["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for path, operations in described["paths"].items():
+        if path.startswith("/v1"):
+            for operation in operations.values():
+                operation["security"] = [{"token": []}]
+    return described

@@ -1,0 +1,92 @@
+"""The routes that give a job's logs and artifacts."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from itertools import chain
+from pathlib import PurePosixPath
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse, StreamingResponse
+
+from muster.wire.base import suggestion
+from muster.wire.jobs import Artifact, ArtifactPage
+from muster.wire.requests import refusal
+from muster_service.api.backend import NO_NUL, JobId, Uses
+from muster_service.store import records
+from muster_service.store.database import Database, DatabaseUnavailable
+
+router = APIRouter()
+
+_FOLLOW_POLL_S = 0.25
+_LOG_ROWS = 64
+_NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
+# Nothing that a browser would run.
+_MEDIA_TYPES = {".json": "application/json", ".txt": "text/plain", ".tar": "application/x-tar"}
+
+
+@router.get("/jobs/{id}/logs", response_class=PlainTextResponse)
+async def get_logs(
+    job_id: JobId, backend: Uses, rank: Annotated[int | None, Query(ge=0)] = None, follow: bool = False
+) -> Response:
+    """Every attempt's lines, each with its rank. With `follow`, the reply goes on until the job ends."""
+    workers = (await backend.database.read(records.get, job_id)).resources.workers
+    if rank is not None and rank >= workers:
+        raise refusal("rank", f"the job's ranks are 0 to {workers - 1}")
+    lines = _log_text(backend.database, job_id, rank, follow)
+    return StreamingResponse(lines, media_type="text/plain", headers=_NO_SNIFFING)
+
+
+@router.get("/jobs/{id}/artifacts")
+async def list_artifacts(
+    job_id: JobId,
+    backend: Uses,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+    cursor: Annotated[str, Query(pattern=NO_NUL)] = "",
+) -> ArtifactPage:
+    """By name. They appear all at once, when the job ends."""
+    found = await backend.database.read(records.artifacts_of, job_id, after=cursor, limit=limit + 1)
+    page = [
+        Artifact(name=name, size=stored.size, sha256=stored.sha256, uri=backend.storage.uri(stored.key))
+        for name, stored in list(found.items())[:limit]
+    ]
+    return ArtifactPage(artifacts=page, next_cursor=page[-1].name if len(found) > limit else None)
+
+
+@router.get("/jobs/{id}/artifacts/{name:path}", response_class=Response)
+async def get_artifact(job_id: JobId, name: Annotated[str, Path(pattern=NO_NUL)], backend: Uses) -> Response:
+    """The bytes, or a 307 to a presigned URL."""
+    stored = await backend.database.read(records.artifact, job_id, name)
+    if stored is None:
+        names = await backend.database.read(records.artifacts_of, job_id, limit=1000)
+        raise HTTPException(404, f"Job {job_id} has no artifact {name!r:.200}{suggestion(name, names)}")
+    path = PurePosixPath(name)
+    if url := await asyncio.to_thread(backend.storage.presigned_url, stored.key, path.name):
+        return RedirectResponse(url)
+    chunks = backend.storage.stream(stored.key)
+    first = await asyncio.to_thread(next, chunks, b"")  # so that a lost file is an error, not a cut reply
+    headers = _NO_SNIFFING | {
+        "Content-Length": str(stored.size),
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.name, safe='')}",
+    }
+    media_type = _MEDIA_TYPES.get(path.suffix, "application/octet-stream")
+    return StreamingResponse(chain([first], chunks), media_type=media_type, headers=headers)
+
+
+async def _log_text(database: Database, job_id: str, rank: int | None, follow: bool) -> AsyncIterator[str]:
+    cursor = 0
+    while True:
+        try:
+            # The state is read first, so that no line can come between the last page and the end.
+            state = (await database.read(records.states, [job_id])).get(job_id)
+            text, cursor = await database.read(records.log_page, job_id, rank=rank, cursor=cursor, limit=_LOG_ROWS)
+        except DatabaseUnavailable:
+            text = ""
+        else:
+            if not text and (not follow or state is None or state.ended):
+                return
+        if text:
+            yield text
+        else:
+            await asyncio.sleep(_FOLLOW_POLL_S)

@@ -1,0 +1,53 @@
+"""The routes about the service itself."""
+
+from fastapi import APIRouter
+
+from muster.wire.cluster import Capacity, ClusterInfo, NodeInfo
+from muster.wire.jobs import State
+from muster_service.api.backend import Uses
+from muster_service.store import records, schema
+from muster_workers.gang.packing import Amount, less
+
+router = APIRouter()
+probes = APIRouter()
+
+
+@probes.get("/healthz")
+async def healthz() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@probes.get("/readyz")
+async def readyz(backend: Uses) -> dict[str, str]:
+    """200 once a job can be accepted, and 503 while the database is away."""
+    await backend.database.read(records.ping)
+    return {"status": "ready"}
+
+
+@router.get("/cluster")
+async def get_cluster(backend: Uses) -> ClusterInfo:
+    nodes, running, warm_gangs = await backend.scheduler.occupancy()
+    left = less({node.id: node.total - node.foreign for node in nodes}, running)
+    free = {node: amount.at_least(Amount()) for node, amount in left.items()}
+    return ClusterInfo(
+        nodes=[
+            NodeInfo(
+                id=node.id,
+                address=node.address,
+                accelerator_type=node.accelerator_type,
+                **_capacities(node.total, free[node.id]),
+            )
+            for node in nodes
+        ],
+        **_capacities(sum((node.total for node in nodes), Amount()), sum(free.values(), Amount())),
+        queue_length=await backend.database.read(records.count, [State.QUEUED]),
+        running=await backend.database.read(records.count, schema.ACTIVE),
+        warm_gangs=warm_gangs,
+    )
+
+
+def _capacities(total: Amount, free: Amount) -> dict[str, Capacity]:
+    return {
+        name: Capacity(cpus=amount.cpus, gpus=amount.gpus, memory_gb=round(amount.memory_gb, 3))
+        for name, amount in {"total": total, "used": total - free, "free": free}.items()
+    }

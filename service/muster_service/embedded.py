@@ -1,0 +1,47 @@
+"""A Ray of our own, which binds loopback alone, calls nobody, and leaves no process behind."""
+
+import os
+import site
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from muster_service.preflight import lasting_secret
+
+_EXIT_WAIT_S = 3
+
+
+def isolate(home: Path) -> dict[str, str]:
+    """Set the variables that Ray reads when it is imported. Gives those that Muster's processes need back."""
+    real_home = str(Path.home())
+    # The dashboard probes cloud metadata addresses, usage statistics or not, unless this file is in its HOME.
+    ray_home = home / "ray"
+    ray_home.mkdir(exist_ok=True)
+    (ray_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        lasting_secret(ray_home / "token")
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(ray_home / "token")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # which would move with HOME
+    os.environ |= {
+        "HOME": str(ray_home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this has Ray use 127.0.0.1 on Linux too
+    }
+    return {"HOME": real_home}
+
+
+@contextmanager
+def reaping_children() -> Iterator[set[psutil.Process]]:
+    """When the block ends, end this process's descendants, and any that are added to the set before then."""
+    descendants: set[psutil.Process] = set()
+    try:
+        yield descendants
+    finally:
+        descendants.update(psutil.Process().children(recursive=True))
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):  # psutil checks that the id has not been reused
+                process.kill()
+        psutil.wait_procs(descendants, _EXIT_WAIT_S)

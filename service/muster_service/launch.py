@@ -1,0 +1,75 @@
+"""Brings Ray up or joins it, and deploys the API and the scheduler on it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from muster_service import embedded
+from muster_service.api.app import application
+from muster_service.scheduler import actor
+from muster_service.settings import Deployment, Settings, StartupError
+
+_APP = "muster"
+_OBJECT_STORE_BYTES = 2**29  # bulk data goes through the store, not through Ray
+_QUIET: dict[str, Any] = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@contextmanager
+def ray_cluster(settings: Settings) -> Iterator[str | None]:
+    """Connect to Ray, and give its dashboard's URL."""
+    options: dict[str, Any] = {"address": settings.ray_address}
+    if not settings.ray_address:
+        options = {"address": "local", "num_cpus": settings.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
+    with embedded.reaping_children() as descendants:
+        try:
+            try:
+                context = ray.init(**options, namespace=actor.NAMESPACE, logging_level=logging.ERROR)
+            except (OSError, RayError, RuntimeError, ValueError) as error:
+                what = f"join Ray at {settings.ray_address}" if settings.ray_address else "start Ray"
+                raise StartupError(f"Cannot {what}: {error}") from error
+            yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+        finally:
+            descendants.update(psutil.Process().children(recursive=True))  # before Ray's exit orphans them
+            ray.shutdown()
+
+
+def cluster_name() -> str:
+    return f"ray:{ray.get_runtime_context().get_session_name()}"
+
+
+@contextmanager
+def service(deployment: Deployment) -> Iterator[None]:
+    settings = deployment.settings
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    _remove(settings)  # what a `muster serve` that was killed has left on a cluster that lives on
+    try:
+        scheduler = actor.find_or_start(deployment)
+        serve.start("HeadOnly", {"host": settings.host, "port": settings.port}, logging_config=_QUIET)
+        serve.run(application(deployment), name=_APP, logging_config=_QUIET)
+        ray.get(scheduler.wake.remote())
+        yield
+    finally:
+        if settings.ray_address:
+            _remove(settings)
+        else:  # the rest goes with Ray
+            actor.drain(settings.drain_s)
+
+
+def _remove(settings: Settings) -> None:
+    """Take Muster off the cluster, and leave anybody else's applications alone."""
+    if not settings.ray_address:
+        return
+    actor.drain(settings.drain_s)
+    with suppress(RayError):
+        applications = serve.status().applications
+        if applications.keys() == {_APP}:
+            serve.shutdown()
+        elif _APP in applications:
+            serve.delete(_APP)
+    actor.kill()  # last, since a live replica would start another

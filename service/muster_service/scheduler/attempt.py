@@ -1,0 +1,158 @@
+"""One attempt at a job, from its claim to its last write."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from muster.wire.jobs import ErrorCode, JobError
+from muster.wire.requests import parse_job
+from muster_service.settings import Settings
+from muster_service.store import attempts
+from muster_service.store.attempts import Claim
+from muster_service.store.database import Database, DatabaseUnavailable
+from muster_workers.assignment import Artifacts, Assignment, Outcome
+from muster_workers.failures import StorageFailed, as_job_error
+from muster_workers.gang.gang import Gang
+from muster_workers.gang.supervisor import Supervisor
+from muster_workers.storage import layout, open_storage
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 0.5  # also how soon a cancel is noticed
+_STARTING_HEARTBEAT_S = 0.2
+
+
+class Attempt:
+    def __init__(self, claim: Claim, gang: Gang, database: Database, settings: Settings) -> None:
+        self._claim = claim
+        self._fence = claim.fence
+        self._database = database
+        self._settings = settings
+        self._supervisor = Supervisor(gang)
+        self._leaves_state = True
+        """Whether the job may have changed its ranks' processes, as a user's code may."""
+        self._writing_logs = asyncio.Lock()
+
+    async def run(self, drained: asyncio.Future[None]) -> None:
+        """Leaves the gang alive only if it is fit for another job."""
+        work = asyncio.create_task(self._work())
+        # The lease must last until the job is published, however slow the storage is.
+        lease = asyncio.create_task(self._keep_lease())
+        try:
+            endings: list[asyncio.Future[Any]] = [work, lease, drained]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                await self._conclude(work.result())
+                return
+            work.cancel()
+            await self._supervisor.stop()
+            if lease.done():
+                lease.result()
+                await self._leave_cancelled()
+            else:
+                await self._close_log("The service is stopping")
+                await self._database.write(attempts.hand_back, self._fence)
+        finally:
+            work.cancel()
+            lease.cancel()
+
+    async def _work(self) -> Outcome:
+        try:
+            request = parse_job(self._claim.request)
+            sources = (
+                await _persist(lambda: self._database.read(attempts.sources, request)) if request.sources() else {}
+            )
+            assignment = Assignment(
+                job_id=self._claim.job_id,
+                attempt=self._fence.attempt,
+                kind=request.kind,
+                params=self._claim.request["params"],
+                store=self._settings.store,
+                allow_networks=[str(network) for network in self._settings.allow_networks],
+                sources=sources,
+                earlier_jobs=self._claim.earlier_jobs,
+            )
+            self._leaves_state = request.params.runs_user_code()
+            try:
+                async with asyncio.timeout(request.timeout_s and request.timeout_s - self._claim.running_for_s):
+                    return await self._supervisor.run(assignment, request.stall_timeout_s)
+            except TimeoutError:
+                message = f"The job did not end within {request.timeout_s:g} s (`timeout_s`)"
+                return Outcome(error=JobError(code=ErrorCode.TIMEOUT, message=message))
+        except Exception as error:
+            _log.exception("Job %s hit a bug in Muster", self._claim.job_id)
+            return Outcome(error=as_job_error(error))
+
+    async def _keep_lease(self) -> None:
+        """Returns once the job is no longer this attempt's. An unreachable database does not stop the work."""
+        supervisor, pause_s = self._supervisor, _STARTING_HEARTBEAT_S
+        while True:
+            await asyncio.sleep(pause_s)
+            async with self._writing_logs:
+                lines, ranks = list(supervisor.logs), supervisor.ranks
+                news = (self._settings.lease_s, ranks, supervisor.progress, lines)
+                try:
+                    if not await self._database.write(attempts.heartbeat, self._fence, *news):
+                        return
+                except DatabaseUnavailable:
+                    continue
+                del supervisor.logs[: len(lines)]
+            pause_s = _HEARTBEAT_S if ranks else _STARTING_HEARTBEAT_S
+
+    async def _conclude(self, outcome: Outcome) -> None:
+        if outcome.error or self._leaves_state:
+            outcome = replace(outcome, error=await self._supervisor.stop(outcome.error))
+        error = outcome.error
+        log = await self._close_log(error.message if error else None, error.rank if error else None)
+        if log is None:
+            return
+        if error and error.code == ErrorCode.WORKER_LOST and self._claim.attempts_left > 1:
+            await _persist(partial(self._database.write, attempts.requeue, self._fence, error.message))
+            return
+        summary = outcome.result or {"format_version": 1, "error": error and error.model_dump()}
+        own: Artifacts = {}
+        try:
+            own = await self._save({"result.json": json.dumps(summary, indent=2), "logs.txt": log})
+        except StorageFailed as failure:
+            error = error or as_job_error(failure)
+        final = Outcome(outcome.result, outcome.artifacts | own, error)
+        progress = self._supervisor.progress
+        await _persist(lambda: self._database.write(attempts.publish, self._fence, final, progress))
+
+    async def _leave_cancelled(self) -> None:
+        log = await self._close_log("The job was cancelled, or its lease ran out")
+        if log is not None:
+            await self._database.write(attempts.attach_to_cancelled, self._fence, await self._save({"logs.txt": log}))
+
+    async def _close_log(self, ending: str | None, rank: int | None = None) -> str | None:
+        """The job's whole log, or None if a newer attempt has taken over."""
+        if ending:
+            self._supervisor.note(rank, f"muster: attempt {self._fence.attempt} ended. {ending}")
+        async with self._writing_logs:
+            lines, self._supervisor.logs = self._supervisor.logs, []
+            return await _persist(
+                lambda: self._database.write(attempts.close_log, self._fence, self._claim.job_id, lines)
+            )
+
+    async def _save(self, texts: dict[str, str]) -> Artifacts:
+        storage = open_storage(self._settings.store)
+        keys = [layout.artifact_key(self._claim.job_id, self._fence.attempt, name) for name in texts]
+        puts = [
+            asyncio.to_thread(storage.put, key, text.encode()) for key, text in zip(keys, texts.values(), strict=True)
+        ]
+        return dict(zip(texts, await asyncio.gather(*puts), strict=True))
+
+
+async def _persist(operation: Callable[[], Awaitable[T]]) -> T:
+    """Try until the database is back. The fence makes a repeat harmless."""
+    while True:
+        try:
+            return await operation()
+        except DatabaseUnavailable:
+            await asyncio.sleep(_HEARTBEAT_S)

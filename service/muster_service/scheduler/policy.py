@@ -1,0 +1,100 @@
+"""Decides which queued jobs start, and where. It touches neither Ray nor the database."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from muster.wire.jobs import Resources
+from muster_service.store.queue import Queued
+from muster_workers.gang.packing import Amount, Node, Placement, less, misfit, pack
+
+G = TypeVar("G", bound=Hashable)
+"""Whatever stands for a warm gang."""
+
+
+@dataclass
+class Decision(Generic[G]):
+    warm_starts: dict[str, G] = field(default_factory=dict)
+    cold_starts: dict[str, Placement] = field(default_factory=dict)
+    evictions: list[G] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why each job that does not start waits."""
+    unmet: dict[str, Resources] = field(default_factory=dict)
+    """The jobs that more nodes would help."""
+
+
+class Policy:
+    """Priority, then age. Later jobs may pass one that does not fit, for `overtake_s` from the first that does.
+
+    After that, the room that it needs is held for it as it comes free.
+    """
+
+    def __init__(self, overtake_s: float) -> None:
+        self._overtake_s = overtake_s
+        self._overtaken_at: dict[str, float] = {}
+
+    def decide(
+        self,
+        queue: Sequence[Queued],
+        nodes: Sequence[Node],
+        running: Sequence[Placement],
+        warm: Mapping[G, Placement],
+        now: float,
+    ) -> Decision[G]:
+        """`queue` is in order of precedence, and `warm` has the longest idle first."""
+        self._overtaken_at = {job.id: self._overtaken_at[job.id] for job in queue if job.id in self._overtaken_at}
+        decision, idle = Decision[G](), dict(warm)
+        capacity = {node.id: node.total - node.foreign for node in nodes}
+        free = less(capacity, running)  # what warm gangs hold is anybody's for the asking
+        held: dict[Resources, tuple[str, Placement]] = {}
+        passed: list[str] = []
+        for job in queue:
+            room = less(free, (placement for _, placement in held.values()))
+            if placement := _start(job, nodes, room, idle, decision):
+                free = less(free, [placement])
+                for job_id in passed:
+                    self._overtaken_at.setdefault(job_id, now)
+            elif pack(job.shape, nodes, free):
+                holder = next(iter(held.values()))[0]
+                decision.reasons[job.id] = f"the free room is held for job {holder}, which is ahead in the queue"
+            elif once_empty := pack(job.shape, nodes, capacity):
+                decision.reasons[job.id] = f"waiting for running jobs to free room for {job.shape}"
+                decision.unmet[job.id] = job.shape
+                passed.append(job.id)
+                if now - self._overtaken_at.get(job.id, float("inf")) >= self._overtake_s:
+                    held.setdefault(job.shape, (job.id, once_empty))
+            else:
+                taken = f"waiting for other work on the Ray cluster to free room for {job.shape}"
+                decision.reasons[job.id] = misfit(job.shape, nodes) or taken
+                decision.unmet[job.id] = job.shape
+        return decision
+
+
+def _start(
+    job: Queued,
+    nodes: Sequence[Node],
+    room: Mapping[str, Amount],
+    idle: dict[G, Placement],
+    decision: Decision[G],
+) -> Placement | None:
+    """Start the job if it fits in `room`, taking from `idle` the gangs that it reuses or evicts."""
+    for gang in reversed(idle):  # the last to be used is the likeliest to hold the job's model
+        if idle[gang].shape == job.shape and idle[gang].fits(room):
+            decision.warm_starts[job.id] = gang
+            return idle.pop(gang)
+    placement = pack(job.shape, nodes, room)
+    if placement is None:
+        return None
+    beside_idle = pack(job.shape, nodes, less(room, idle.values()))
+    if beside_idle and len(set(beside_idle.nodes)) <= len(set(placement.nodes)):
+        placement = beside_idle
+    # Spare each warm gang that leaves the job room enough, the most recently used first.
+    spared: list[Placement] = []
+    for gang in list(reversed(idle)):
+        if placement.fits(less(room, [*spared, idle[gang]])):
+            spared.append(idle[gang])
+        else:
+            decision.evictions.append(gang)
+            del idle[gang]
+    decision.cold_starts[job.id] = placement
+    return placement

@@ -1,0 +1,169 @@
+"""The scheduler's loop. It asks the policy what to do, and does it."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+
+from muster.wire.cluster import WarmGang
+from muster_service.scheduler import retention
+from muster_service.scheduler.attempt import Attempt
+from muster_service.scheduler.policy import Policy
+from muster_service.scheduler.survey import Survey
+from muster_service.settings import Deployment
+from muster_service.store import attempts, queue
+from muster_service.store.database import Database, DatabaseUnavailable
+from muster_workers.gang.gang import Gang
+from muster_workers.gang.packing import Node, Placement
+from muster_workers.gang.pool import WarmPool
+from muster_workers.gang.rank_actor import RankSettings
+
+_log = logging.getLogger(__name__)
+
+_POLL_S = 0.25  # only a fallback: the API and ending jobs wake the loop
+_CHORES_S = 1
+_HEADS_PER_SHAPE = 32
+_HAND_BACK_S = 15
+
+
+class Scheduler:
+    """Runs as an asynchronous Ray actor. It keeps nothing that the database does not, so it may be killed."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        os.environ.update(deployment.environment)
+        self._name = deployment.cluster_name
+        self._settings = settings = deployment.settings
+        self._rank_settings = RankSettings(deployment.environment, int(settings.model_cache_gb * 1e9))
+        self._database = Database(settings.database.get_secret_value())
+        self._policy = Policy(settings.overtake_s)
+        self._survey = Survey()
+        self._pool = WarmPool(settings.warm_idle_s)
+        self._running: dict[str, Gang] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._chores_due = 0.0
+        self._woken = asyncio.Event()
+        self._endings = 0
+        self._news = asyncio.Event()
+        self._drained: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._loops = [asyncio.create_task(self._loop())]
+        if settings.retention_days:
+            self._loops.append(asyncio.create_task(retention.keep_sweeping(self._database, settings)))
+
+    async def wake(self) -> None:
+        self._woken.set()
+
+    async def announce(self) -> None:
+        """Say that a job may have ended: to its dependants, and to the replicas that hold long polls."""
+        self._endings += 1
+        self._news.set()
+        self._news = asyncio.Event()
+        self._woken.set()
+
+    async def next_ending(self, seen: int, timeout_s: float) -> int:
+        """Wait until the count of announcements is no longer `seen`, and give it."""
+        if seen == self._endings:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), timeout_s)
+        return self._endings
+
+    async def occupancy(self) -> tuple[list[Node], list[Placement], list[WarmGang]]:
+        """The nodes, the gangs that run jobs, and the warm ones."""
+        if not self._survey.nodes:
+            await self._survey.refresh(self._reserved)
+        warm = [WarmGang(resources=gang.placement.shape, idle_s=idle) for gang, idle in self._pool.idle_s().items()]
+        return self._survey.nodes, [gang.placement for gang in self._running.values() if gang.reserved], warm
+
+    async def drain(self) -> None:
+        """Start nothing more, give running jobs a moment to end, and hand the rest back to the queue."""
+        for loop in self._loops:
+            loop.cancel()
+        self._survey.demand({})
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=self._settings.drain_s)
+        if not self._drained.done():
+            self._drained.set_result(None)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_HAND_BACK_S)
+        self._pool.release_stale(live_nodes=set())
+
+    async def _loop(self) -> None:
+        trouble = None
+        while True:
+            self._woken.clear()
+            try:
+                await self._step()
+                trouble = None
+            except Exception as error:
+                if trouble != str(error):
+                    _log.error("Cannot schedule: %s", error, exc_info=not isinstance(error, DatabaseUnavailable))
+                trouble = str(error)
+                await asyncio.sleep(_POLL_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_S):
+                    await self._woken.wait()
+
+    async def _step(self) -> None:
+        with_chores = time.monotonic() >= self._chores_due
+        if with_chores:
+            await self._do_chores()
+        if await self._database.read(queue.has_dependants_to_settle):
+            await self._database.write(queue.settle_dependants)
+            await self.announce()
+        # A job that we are about to claim, or have only just ended, may still read as queued.
+        ours = set(self._running)
+        waiting = [job for job in await self._database.read(queue.heads, _HEADS_PER_SHAPE) if job.id not in ours]
+        decision = self._policy.decide(
+            waiting,
+            self._survey.nodes,
+            [gang.placement for gang in self._running.values()],
+            {gang: gang.placement for gang in self._pool.idle_s()},
+            time.monotonic(),
+        )
+        if decision.cold_starts or not all(gang.reserved for gang in self._running.values()):
+            self._survey.demand({})  # or it might take the room first
+        elif with_chores or not decision.unmet:
+            self._survey.demand(decision.unmet)
+        for gang in decision.evictions:
+            self._pool.take(gang).kill()
+        for job_id, gang in decision.warm_starts.items():
+            self._launch(job_id, self._pool.take(gang))
+        for job_id, placement in decision.cold_starts.items():
+            self._launch(job_id, Gang(placement, self._rank_settings))
+        known = {job.id: job.waiting_reason for job in waiting}
+        if changed := {job_id: reason for job_id, reason in decision.reasons.items() if reason != known[job_id]}:
+            await self._database.write(queue.explain, changed)
+
+    async def _do_chores(self) -> None:
+        self._chores_due = time.monotonic() + _CHORES_S
+        await self._survey.refresh(self._reserved)
+        self._pool.release_stale({node.id for node in self._survey.nodes})
+        if await self._database.write(attempts.recover, self._name, list(self._running)):
+            await self.announce()
+
+    def _reserved(self) -> list[Placement]:
+        return [gang.placement for gang in (*self._running.values(), *self._pool.idle_s()) if gang.reserved]
+
+    def _launch(self, job_id: str, gang: Gang) -> None:
+        self._running[job_id] = gang
+        task = asyncio.create_task(self._run(job_id, gang))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _run(self, job_id: str, gang: Gang) -> None:
+        """The job is claimed only once its whole gang has room, so waiting for room costs no attempt."""
+        try:
+            if not await gang.get_ready():
+                gang.kill()
+            elif claim := await self._database.write(attempts.claim, job_id, self._name, self._settings.lease_s):
+                await Attempt(claim, gang, self._database, self._settings).run(self._drained)
+        except Exception:
+            _log.exception("The attempt at job %s broke off", job_id)  # `recover` will requeue it
+            gang.kill()
+        finally:
+            del self._running[job_id]
+            if gang.reserved and gang.members:
+                self._pool.keep(gang)
+            else:
+                gang.kill()
+            await self.announce()

@@ -1,0 +1,80 @@
+"""The service's settings. Each is a `MUSTER_*` variable, and some are flags of `muster serve` too."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, IPvAnyNetwork, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from muster.errors import MusterError
+from muster.home import Home
+from muster.wire.uris import scheme_of
+from muster_workers.data.inputs import local_path
+
+
+class StartupError(MusterError):
+    """The service cannot start. The message says why."""
+
+
+def _split(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MUSTER_", env_ignore_empty=True, allow_inf_nan=False)
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    home: Path = Field(default_factory=lambda: Home.find().path)
+    store: str = ""
+    database: SecretStr = SecretStr("")
+    ray_address: str | None = None
+    cpus: int | None = Field(None, ge=1)
+    token: SecretStr | None = None
+    allow_networks: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_split)] = []
+    replicas: int = Field(1, ge=1)
+    warm_idle_s: float = Field(300, ge=0)
+    model_cache_gb: float = Field(4, ge=0)
+    overtake_s: float = Field(15, ge=0)
+    lease_s: float = Field(20, ge=2)
+    drain_s: float = Field(5, ge=0)
+    retention_days: float | None = Field(None, gt=0)
+
+    @field_validator("store")
+    @classmethod
+    def _folder_or_bucket(cls, store: str) -> str:
+        if not store or (scheme_of(store) == "s3" and store[len("s3://") :].partition("/")[0]):
+            return store
+        if folder := local_path(store):
+            return str(folder.expanduser().absolute())
+        raise ValueError("must be a folder or s3://bucket/prefix")
+
+    @field_validator("token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        text = token.get_secret_value().strip() if token else None
+        if text is not None and not (text and text.isascii() and text.isprintable()):
+            raise ValueError("must be printable ASCII")
+        return SecretStr(text) if text else None
+
+    @model_validator(mode="after")
+    def _default_to_home(self) -> Self:
+        if self.cpus and self.ray_address:
+            raise ValueError("--cpus sizes the embedded Ray, so it cannot go with --ray-address")
+        self.home = Home.find(self.home).path
+        self.store = self.store or str(self.home / "store")
+        self.database = self.database or SecretStr(f"sqlite:///{self.home / 'muster.db'}")
+        return self
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What `muster serve` hands to the API's replicas and the scheduler, wherever Ray runs them."""
+
+    settings: Settings
+    token: SecretStr
+    cluster_name: str
+    """Only one scheduler at a time lives under this name, so its successor may take over its jobs at once."""
+    environment: dict[str, str]
+    """Variables that these processes and the ranks need, and may not have inherited."""

@@ -1,0 +1,171 @@
+"""An attempt's changes to its job. After the claim, each is fenced: it does nothing unless the attempt is current."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from muster.wire.base import Params
+from muster.wire.jobs import ErrorCode, JobError, Progress, RankInfo, State
+from muster.wire.requests import JobRequest
+from muster_service.store import records
+from muster_service.store.database import Now
+from muster_service.store.schema import ACTIVE, artifacts, jobs, logs, requests
+from muster_workers.assignment import Artifacts, Outcome
+
+Lines = Sequence[tuple[int, str]]
+
+_LONGEST_BACKOFF_S = 30
+_BACK_IN_QUEUE = {"state": State.QUEUED, "ranks": None, "scheduler": None, "lease_until": None}
+
+
+@dataclass(frozen=True)
+class Fence:
+    seq: int
+    attempt: int
+
+    @property
+    def is_latest(self) -> sa.ColumnElement[bool]:
+        return (jobs.c.seq == self.seq) & (jobs.c.attempt == self.attempt)
+
+    @property
+    def holds(self) -> sa.ColumnElement[bool]:
+        return self.is_latest & jobs.c.state.in_(ACTIVE)
+
+
+@dataclass(frozen=True)
+class Claim:
+    fence: Fence
+    job_id: str
+    request: dict[str, Any]
+    earlier_jobs: list[str]
+    attempts_left: int
+    """This one included."""
+    running_for_s: float
+    """Since the job's first start."""
+
+
+def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float) -> Claim | None:
+    """Begin a new attempt, unless the job has left the queue."""
+    job = connection.execute(
+        jobs.update()
+        .where(jobs.c.id == job_id, jobs.c.state == State.QUEUED, ~jobs.c.blocked, jobs.c.not_before <= Now())
+        .values(
+            state=State.STARTING,
+            attempt=jobs.c.attempt + 1,
+            scheduler=scheduler,
+            lease_until=Now() + lease_s,
+            waiting_reason=None,
+            started_at=sa.func.coalesce(jobs.c.started_at, Now()),
+        )
+        .returning(jobs.c.seq, jobs.c.attempt, jobs.c.attempts_left, (Now() - jobs.c.started_at).label("age"))
+    ).first()
+    if job is None:
+        return None
+    stored = connection.execute(sa.select(requests).where(requests.c.job == job.seq)).one()
+    return Claim(Fence(job.seq, job.attempt), job_id, stored.request, stored.earlier_jobs, job.attempts_left, job.age)
+
+
+def sources(connection: sa.Connection, request: JobRequest[Params]) -> dict[str, Artifacts]:
+    """What the jobs in the request's `job://` URIs published."""
+    return {job_id: records.artifacts_of(connection, job_id) for job_id in request.sources()}
+
+
+def heartbeat(
+    connection: sa.Connection,
+    fence: Fence,
+    lease_s: float,
+    ranks: Sequence[RankInfo],
+    progress: Progress,
+    lines: Lines,
+) -> bool:
+    """Renew the lease and record the news. False means that the job is no longer this attempt's."""
+    news: dict[str, Any] = {"lease_until": Now() + lease_s}
+    if ranks:
+        news |= {"state": State.RUNNING, "ranks": [rank.model_dump() for rank in ranks]}
+    if progress.total is not None:
+        news["progress"] = progress.model_dump()
+    if not _changed(connection, fence.holds, news):
+        return False
+    _insert_logs(connection, fence, lines)
+    return True
+
+
+def close_log(connection: sa.Connection, fence: Fence, job_id: str, lines: Lines) -> str | None:
+    """Add the attempt's last lines, also if it was cancelled, and give the job's whole log."""
+    still_open = fence.is_latest & jobs.c.state.not_in([State.SUCCEEDED, State.FAILED])
+    if not connection.scalar(sa.select(jobs.c.seq).where(still_open).with_for_update()):
+        return None
+    _insert_logs(connection, fence, lines)
+    return records.log_page(connection, job_id).text
+
+
+def publish(connection: sa.Connection, fence: Fence, outcome: Outcome, progress: Progress) -> bool:
+    """End the job with its result, error and artifacts, all at once."""
+    ending = {
+        "state": State.FAILED if outcome.error else State.SUCCEEDED,
+        "result": outcome.result,
+        "error": outcome.error and outcome.error.model_dump(),
+        "progress": progress.model_dump(),
+    }
+    if not _changed(connection, fence.holds, ending | records.ENDING):
+        return False
+    _insert_artifacts(connection, fence, outcome.artifacts)
+    return True
+
+
+def attach_to_cancelled(connection: sa.Connection, fence: Fence, published: Artifacts) -> None:
+    cancelled = fence.is_latest & (jobs.c.state == State.CANCELLED)
+    if connection.scalar(sa.select(jobs.c.seq).where(cancelled).with_for_update()):
+        connection.execute(artifacts.delete().where(artifacts.c.job == fence.seq))
+        _insert_artifacts(connection, fence, published)
+
+
+def requeue(connection: sa.Connection, fence: Fence, fault: str) -> bool:
+    """Spend an attempt, and queue the job for the next after a pause that grows."""
+    pause_s = min(0.25 * 2 ** min(fence.attempt, 10), _LONGEST_BACKOFF_S)
+    again = {
+        "attempts_left": jobs.c.attempts_left - 1,
+        "not_before": Now() + pause_s,
+        "waiting_reason": f"pausing before attempt {fence.attempt + 1}. {fault}",
+    }
+    return _changed(connection, fence.holds, _BACK_IN_QUEUE | again)
+
+
+def hand_back(connection: sa.Connection, fence: Fence) -> bool:
+    """Queue the job again at no cost, because the service is stopping."""
+    reason = {"waiting_reason": "the service stopped; the job resumes when it is back"}
+    return _changed(connection, fence.holds, _BACK_IN_QUEUE | reason)
+
+
+def recover(connection: sa.Connection, scheduler: str, running_here: Collection[str]) -> int:
+    """Requeue or fail the jobs that nobody runs: their lease has expired, or names us and we do not."""
+    abandoned = (jobs.c.lease_until < Now()) | (jobs.c.scheduler == scheduler)
+    query = sa.select(jobs).where(jobs.c.state.in_(ACTIVE), abandoned, jobs.c.id.not_in(running_here))
+    rows = connection.execute(query.with_for_update(skip_locked=True)).all()
+    for job in rows:
+        fence, fault = Fence(job.seq, job.attempt), "Lost the scheduler or the cluster that ran it"
+        _insert_logs(connection, fence, [(0, f"muster: attempt {job.attempt} ended. {fault}\n")])
+        if job.attempts_left > 1:
+            requeue(connection, fence, fault)
+        else:
+            error = JobError(code=ErrorCode.WORKER_LOST, message=f"{fault}, and no attempt is left")
+            publish(connection, fence, Outcome(error=error), Progress(**job.progress or {}))
+    return len(rows)
+
+
+def _changed(connection: sa.Connection, where: sa.ColumnElement[bool], values: dict[str, Any]) -> bool:
+    return connection.execute(jobs.update().where(where).values(values)).rowcount == 1
+
+
+def _insert_logs(connection: sa.Connection, fence: Fence, lines: Lines) -> None:
+    if lines:
+        owner = {"job": fence.seq, "attempt": fence.attempt}
+        connection.execute(logs.insert(), [owner | {"rank": rank, "lines": text} for rank, text in lines])
+
+
+def _insert_artifacts(connection: sa.Connection, fence: Fence, published: Artifacts) -> None:
+    if published:
+        rows = [{"job": fence.seq, "name": name, **stored.model_dump()} for name, stored in published.items()]
+        connection.execute(artifacts.insert(), rows)

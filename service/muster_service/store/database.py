@@ -1,0 +1,124 @@
+"""Connections, transactions and the clock, alike on SQLite and PostgreSQL."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from muster.errors import MusterError
+from muster.wire.uris import scheme_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CONNECTIONS = 8
+_PATIENCE_S = 5
+_MIGRATION_LOCK = int.from_bytes(b"muster")
+
+
+class DatabaseUnavailable(MusterError):
+    """It is not known whether the operation took effect."""
+
+
+class Now(FunctionElement[float]):
+    """The database's time, so that leases do not depend on any node's clock."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+@compiles(Now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "CAST(extract(epoch FROM statement_timestamp()) AS double precision)"
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.engine = _engine(url)
+        self._is_sqlite = self.engine.dialect.name == "sqlite"
+        self._threads = ThreadPoolExecutor(_CONNECTIONS, "database")
+        # SQLite's own way to wait for another writer is to sleep and look again.
+        self._turn_to_write = threading.Lock() if self._is_sqlite else nullcontext()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.engine.dispose()
+
+    async def read(self, operation: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._run(lambda connection: operation(connection, *args, **kwargs), writes=False)
+
+    async def write(
+        self, operation: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self._run(lambda connection: operation(connection, *args, **kwargs), writes=True)
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[sa.Connection]:
+        try:
+            with self._turn_to_write if writes else nullcontext(), self.engine.begin() as connection:
+                if self._is_sqlite:  # a reader that turns writer later would fail instead of waiting
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+                yield connection
+        except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
+            cause = str(getattr(error, "orig", None) or error).strip().splitlines()[0]
+            raise DatabaseUnavailable(f"The database is unavailable: {cause}") from error
+
+    def migrate(self) -> None:
+        """Bring the schema up to date. Safe while other services use the database, or do the same."""
+        from alembic import command  # slow to import, and needed only at start-up
+        from alembic.config import Config
+
+        config = Config()
+        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        with self.transaction() as connection:
+            if not self._is_sqlite:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+
+    async def _run(self, operation: Callable[[sa.Connection], T], *, writes: bool) -> T:
+        def in_transaction() -> T:
+            with self.transaction(writes=writes) as connection:
+                return operation(connection)
+
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(in_transaction)), _PATIENCE_S)
+        except TimeoutError:
+            raise DatabaseUnavailable(f"The database did not answer within {_PATIENCE_S} s") from None
+
+
+def _engine(url: str) -> sa.Engine:
+    if url.startswith("sqlite:///"):
+        engine = sa.create_engine(
+            sa.URL.create("sqlite", database=url.removeprefix("sqlite:///")),
+            pool_size=_CONNECTIONS,
+            connect_args={"timeout": _PATIENCE_S, "isolation_level": None},
+        )
+        sa.event.listen(engine, "connect", _set_up_sqlite)
+        return engine
+    if scheme_of(url) not in ("postgresql", "postgres", "postgresql+psycopg"):
+        raise ValueError("the database must be a postgresql:// URL")
+    return sa.create_engine(
+        sa.make_url(url).set(drivername="postgresql+psycopg"),
+        pool_size=_CONNECTIONS,
+        pool_pre_ping=True,
+        connect_args={"connect_timeout": _PATIENCE_S, "tcp_user_timeout": 15_000, "keepalives_idle": 10},
+    )
+
+
+def _set_up_sqlite(connection: Any, _: Any) -> None:
+    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")

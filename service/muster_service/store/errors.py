@@ -1,0 +1,12 @@
+"""Why the store refuses an operation."""
+
+from muster.errors import MusterError
+
+
+class NoSuchJob(MusterError):
+    def __init__(self, job_id: str) -> None:
+        super().__init__(f"There is no job {job_id!r:.80}")
+
+
+class WrongState(MusterError):
+    pass

@@ -1,0 +1,69 @@
+"""Jobs, with their requests, labels, dependencies, artifacts and logs."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "1"
+down_revision = None
+
+_NUMBER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _job(name: str = "job", *, primary_key: bool = True) -> sa.Column[int]:
+    owner = sa.ForeignKey("jobs.seq", ondelete="CASCADE")
+    return sa.Column(name, _NUMBER, owner, primary_key=primary_key, nullable=False)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "jobs",
+        sa.Column("seq", _NUMBER, primary_key=True),
+        sa.Column("id", sa.Text, nullable=False, unique=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("kind", "state", "shape")),
+        *(sa.Column(name, sa.Integer, nullable=False) for name in ("priority", "attempt", "attempts_left")),
+        sa.Column("blocked", sa.Boolean, nullable=False),
+        *(sa.Column(name, sa.Double, nullable=False) for name in ("not_before", "created_at")),
+        *(sa.Column(name, sa.Double) for name in ("lease_until", "started_at", "finished_at")),
+        *(sa.Column(name, sa.Text) for name in ("scheduler", "waiting_reason")),
+        *(sa.Column(name, sa.JSON) for name in ("progress", "ranks", "result", "error")),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("jobs_by_state", "jobs", ["state", "seq"])
+    op.create_index("jobs_by_kind", "jobs", ["kind", "seq"])
+    op.create_index("jobs_by_state_and_kind", "jobs", ["state", "kind", "seq"])
+    op.create_index("jobs_by_end", "jobs", ["finished_at"])
+    op.create_index("jobs_in_queue", "jobs", ["state", "blocked", "shape", sa.text("priority DESC"), "seq"])
+    op.create_table(
+        "requests",
+        _job(),
+        sa.Column("request", sa.JSON, nullable=False),
+        sa.Column("earlier_jobs", sa.JSON, nullable=False),
+        sa.Column("idempotency_key", sa.Text, unique=True),
+        sa.Column("body_sha256", sa.Text),
+    )
+    op.create_table(
+        "labels",
+        _job(),
+        sa.Column("key", sa.Text, primary_key=True),
+        sa.Column("value", sa.Text, nullable=False),
+    )
+    op.create_index("labels_by_value", "labels", ["key", "value", "job"])
+    op.create_table("dependencies", _job(), _job("parent"))
+    op.create_index("dependencies_by_parent", "dependencies", ["parent"])
+    op.create_table(
+        "artifacts",
+        _job(),
+        sa.Column("name", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), primary_key=True),
+        sa.Column("key", sa.Text, nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("sha256", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "logs",
+        sa.Column("seq", _NUMBER, primary_key=True),
+        _job(primary_key=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("rank", sa.Integer, nullable=False),
+        sa.Column("lines", sa.Text, nullable=False),
+    )
+    op.create_index("logs_by_job", "logs", ["job", "seq"])

@@ -1,0 +1,80 @@
+"""The queue: which jobs are ready to start, and why the others wait."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from muster.wire.jobs import ErrorCode, JobError, Resources, State
+from muster_service.store.database import Now
+from muster_service.store.records import ENDING
+from muster_service.store.schema import dependencies, jobs
+from muster_service.store.submissions import IN_LINE
+
+_READY = (jobs.c.state == State.QUEUED) & (jobs.c.blocked == sa.false())
+_BLOCKED = (jobs.c.state == State.QUEUED) & (jobs.c.blocked == sa.true())
+
+_parent = jobs.alias("parent")
+_PARENTS = (
+    sa.select(_parent.c.id, _parent.c.state, _parent.c.error)
+    .join(dependencies, dependencies.c.parent == _parent.c.seq)
+    .where(dependencies.c.job == jobs.c.seq)
+    .correlate(jobs)
+)
+_UNSUCCESSFUL = _parent.c.state.in_([State.FAILED, State.CANCELLED])
+_DOOMED = _BLOCKED & _PARENTS.where(_UNSUCCESSFUL).exists()
+_FREED = _BLOCKED & ~_PARENTS.where(_parent.c.state != State.SUCCEEDED).exists()
+
+_NEXT_SHAPE = (
+    sa.select(jobs.c.shape).where(_READY, jobs.c.shape > sa.bindparam("after")).order_by(jobs.c.shape).limit(1)
+)
+_FIRST_OF_SHAPE = (
+    sa.select(jobs.c.id, jobs.c.seq, jobs.c.priority, jobs.c.waiting_reason)
+    .where(_READY, jobs.c.shape == sa.bindparam("shape"), jobs.c.not_before <= Now())
+    .order_by(jobs.c.priority.desc(), jobs.c.seq)
+    .limit(sa.bindparam("most"))
+)
+_ANY_TO_SETTLE = sa.select(sa.exists().where(_DOOMED) | sa.exists().where(_FREED))
+
+
+@dataclass(frozen=True)
+class Queued:
+    id: str
+    shape: Resources
+    waiting_reason: str | None = None
+
+
+def heads(connection: sa.Connection, per_shape: int) -> list[Queued]:
+    """The first ready jobs of each shape, by priority and then age.
+
+    By shape, so that no number of jobs that cannot start hides one that can, and the cost
+    does not grow with the queue.
+    """
+    found, shape = [], ""
+    while shape := connection.scalar(_NEXT_SHAPE, {"after": shape}):
+        resources = Resources.model_validate_json(shape)
+        rows = connection.execute(_FIRST_OF_SHAPE, {"shape": shape, "most": per_shape})
+        found += [((-row.priority, row.seq), Queued(row.id, resources, row.waiting_reason)) for row in rows]
+    return [job for _, job in sorted(found, key=lambda pair: pair[0])]
+
+
+def explain(connection: sa.Connection, reasons: Mapping[str, str]) -> None:
+    for job_id, reason in sorted(reasons.items()):
+        connection.execute(jobs.update().where(jobs.c.id == job_id, _READY).values(waiting_reason=reason))
+
+
+def has_dependants_to_settle(connection: sa.Connection) -> bool:
+    return bool(connection.scalar(_ANY_TO_SETTLE))
+
+
+def settle_dependants(connection: sa.Connection) -> None:
+    """Free the jobs whose parents have all succeeded, and fail those with a parent that never will."""
+    connection.execute(jobs.update().where(_FREED).values(blocked=False, waiting_reason=IN_LINE))
+    for seq in connection.scalars(sa.select(jobs.c.seq).where(_DOOMED).order_by(jobs.c.seq).limit(200)).all():
+        culprit = _PARENTS.where(_UNSUCCESSFUL, jobs.c.seq == seq).correlate(None)
+        parent = connection.execute(culprit.order_by(_parent.c.finished_at)).first()
+        if parent is not None:
+            ending = f"failed: {parent.error['message']:.1000}" if parent.error else "was cancelled"
+            error = JobError(code=ErrorCode.DEPENDENCY_FAILED, message=f"It needs job {parent.id}, which {ending}")
+            failed = jobs.update().values(state=State.FAILED, error=error.model_dump(), **ENDING)
+            connection.execute(failed.where(jobs.c.seq == seq, _BLOCKED))

@@ -1,0 +1,152 @@
+"""Reading jobs, and what their owners may do to them: cancel and delete."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from muster.wire.jobs import JobInfo, JobPage, Resources, State
+from muster_service.store import schema
+from muster_service.store.database import Now
+from muster_service.store.errors import NoSuchJob, WrongState
+from muster_service.store.schema import UNENDED, artifacts, dependencies, jobs, logs, requests
+from muster_workers.assignment import Artifacts
+from muster_workers.storage import Stored
+
+WHOLE_JOBS = sa.select(jobs, requests).join_from(jobs, requests)
+
+ENDING = {"finished_at": Now(), "waiting_reason": None, "ranks": None, "scheduler": None, "lease_until": None}
+"""What every change to a final state also sets."""
+
+
+class LogPage(NamedTuple):
+    text: str
+    cursor: int
+
+
+def job_info(row: Mapping[str, Any]) -> JobInfo:
+    return JobInfo.model_validate(
+        {
+            **row["request"],
+            **row,
+            "resources": Resources.model_validate_json(row["shape"]),
+            "attempt": max(row["attempt"], 1),
+            "retry_of": next(iter(row["earlier_jobs"]), None),
+            "progress": row["progress"] or {},
+            "ranks": row["ranks"] or [],
+        }
+    )
+
+
+def ping(connection: sa.Connection) -> None:
+    connection.execute(sa.select(jobs.c.seq).limit(1))
+
+
+def row_of(connection: sa.Connection, job_id: str) -> dict[str, Any]:
+    row = connection.execute(WHOLE_JOBS.where(jobs.c.id == job_id)).mappings().first()
+    if row is None:
+        raise NoSuchJob(job_id)
+    return dict(row)
+
+
+def get(connection: sa.Connection, job_id: str) -> JobInfo:
+    return job_info(row_of(connection, job_id))
+
+
+def page(
+    connection: sa.Connection,
+    *,
+    limit: int,
+    state: State | None = None,
+    kind: str | None = None,
+    labels: Sequence[tuple[str, str | None]] = (),
+    cursor: int | None = None,
+) -> JobPage:
+    """Newest first. A label whose value is None matches any value."""
+    query, order = WHOLE_JOBS, jobs.c.seq
+    for key, value in labels:
+        label = schema.labels.alias()
+        query = query.join(label, label.c.job == jobs.c.seq).where(label.c.key == key)
+        if value is not None:
+            # The same number, but named so the label's index gives the order too.
+            query, order = query.where(label.c.value == value), label.c.job
+    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind):
+        if wanted is not None:
+            query = query.where(column == wanted)
+    if cursor is not None:
+        query = query.where(order < cursor)
+    rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).mappings().all()
+    next_cursor = str(rows[limit - 1]["seq"]) if len(rows) > limit else None
+    return JobPage(jobs=[job_info(dict(row)) for row in rows[:limit]], next_cursor=next_cursor)
+
+
+def states(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, State]:
+    rows = connection.execute(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(job_ids)))
+    return {row.id: State(row.state) for row in rows}
+
+
+def count(connection: sa.Connection, wanted: Sequence[State]) -> int:
+    return connection.execute(sa.select(sa.func.count()).where(jobs.c.state.in_(wanted))).scalar_one()
+
+
+def cancel(connection: sa.Connection, job_id: str) -> JobInfo:
+    """A running attempt finds out at its next heartbeat, which no longer passes the fence."""
+    unended = (jobs.c.id == job_id) & jobs.c.state.in_(UNENDED)
+    connection.execute(jobs.update().where(unended).values(state=State.CANCELLED, **ENDING))
+    return get(connection, job_id)
+
+
+def delete(connection: sa.Connection, job_id: str) -> None:
+    # The lock makes a new dependant either be seen below, or be refused.
+    job = connection.execute(sa.select(jobs.c.seq, jobs.c.state).where(jobs.c.id == job_id).with_for_update()).first()
+    if job is None:
+        raise NoSuchJob(job_id)
+    if not State(job.state).ended:
+        raise WrongState(f"Job {job_id} is {job.state}; cancel it first")
+    dependants = sa.select(jobs.c.id).join(dependencies, dependencies.c.job == jobs.c.seq)
+    if dependant := connection.scalar(dependants.where(dependencies.c.parent == job.seq, jobs.c.state.in_(UNENDED))):
+        raise WrongState(f"Job {dependant} depends on job {job_id} and has not ended")
+    connection.execute(jobs.delete().where(jobs.c.seq == job.seq))
+
+
+def ended_before(connection: sa.Connection, age_s: float) -> list[str]:
+    return list(connection.scalars(sa.select(jobs.c.id).where(jobs.c.finished_at < Now() - age_s)))
+
+
+def artifacts_of(connection: sa.Connection, job_id: str, *, after: str = "", limit: int | None = None) -> Artifacts:
+    """In the order of their names."""
+    return _artifacts(connection, job_id, artifacts.c.name > after, limit)
+
+
+def artifact(connection: sa.Connection, job_id: str, name: str) -> Stored | None:
+    return _artifacts(connection, job_id, artifacts.c.name == name, 1).get(name)
+
+
+def log_page(
+    connection: sa.Connection,
+    job_id: str,
+    *,
+    rank: int | None = None,
+    cursor: int = 0,
+    limit: int | None = None,
+) -> LogPage:
+    """The lines after `cursor`, of every attempt, each with its rank."""
+    query = sa.select(logs).where(logs.c.job == _seq_of(connection, job_id), logs.c.seq > cursor)
+    if rank is not None:
+        query = query.where(logs.c.rank == rank)
+    rows = connection.execute(query.order_by(logs.c.seq).limit(limit)).all()
+    text = "".join(f"[rank {row.rank}] {line}\n" for row in rows for line in row.lines.splitlines())
+    return LogPage(text, rows[-1].seq if rows else cursor)
+
+
+def _artifacts(connection: sa.Connection, job_id: str, where: sa.ColumnElement[bool], limit: int | None) -> Artifacts:
+    query = sa.select(artifacts).where(artifacts.c.job == _seq_of(connection, job_id), where)
+    rows = connection.execute(query.order_by(artifacts.c.name).limit(limit))
+    return {row.name: Stored(key=row.key, size=row.size, sha256=row.sha256) for row in rows}
+
+
+def _seq_of(connection: sa.Connection, job_id: str) -> int:
+    seq: int | None = connection.scalar(sa.select(jobs.c.seq).where(jobs.c.id == job_id))
+    if seq is None:
+        raise NoSuchJob(job_id)
+    return seq

@@ -1,0 +1,110 @@
+"""The tables, as the newest migration leaves them. Times are seconds since 1970, on the database's clock."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
+
+from muster.wire.jobs import State
+
+ACTIVE = (State.STARTING, State.RUNNING)
+UNENDED = (State.QUEUED, *ACTIVE)
+
+metadata = MetaData()
+
+_Number = BigInteger().with_variant(Integer(), "sqlite")  # SQLite counts up only in an INTEGER
+_Json = JSON(none_as_null=True)
+
+
+def _job_column(name: str = "job", *, primary_key: bool = True) -> Column[int]:
+    return Column(name, _Number, ForeignKey("jobs.seq", ondelete="CASCADE"), primary_key=primary_key, nullable=False)
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("seq", _Number, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("kind", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("shape", Text, nullable=False),  # `Resources` as JSON; equal shapes are equal texts
+    Column("blocked", Boolean, nullable=False),  # by a parent that has not succeeded yet
+    Column("not_before", Double, nullable=False),
+    Column("attempt", Integer, nullable=False),  # the fencing token; 0 until first claimed
+    Column("attempts_left", Integer, nullable=False),  # a drain raises `attempt`, and spends none of these
+    Column("scheduler", Text),
+    Column("lease_until", Double),
+    Column("waiting_reason", Text),
+    Column("progress", _Json),
+    Column("ranks", _Json),
+    Column("result", _Json),
+    Column("error", _Json),
+    Column("created_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("finished_at", Double),
+    sqlite_autoincrement=True,
+)
+Index("jobs_by_state", jobs.c.state, jobs.c.seq)
+Index("jobs_by_kind", jobs.c.kind, jobs.c.seq)
+Index("jobs_by_state_and_kind", jobs.c.state, jobs.c.kind, jobs.c.seq)
+Index("jobs_by_end", jobs.c.finished_at)
+Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.priority.desc(), jobs.c.seq)
+
+# Apart from `jobs`, since a request may be large and that row is rewritten with every heartbeat.
+requests = Table(
+    "requests",
+    metadata,
+    _job_column(),
+    Column("request", _Json, nullable=False),
+    Column("earlier_jobs", _Json, nullable=False),  # the ids that it is a retry of, newest first
+    Column("idempotency_key", Text, unique=True),
+    Column("body_sha256", Text),
+)
+
+labels = Table(
+    "labels",
+    metadata,
+    _job_column(),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Index("labels_by_value", "key", "value", "job"),
+)
+
+dependencies = Table(
+    "dependencies",
+    metadata,
+    _job_column(),
+    _job_column("parent"),
+    Index("dependencies_by_parent", "parent"),
+)
+
+artifacts = Table(
+    "artifacts",
+    metadata,
+    _job_column(),
+    Column("name", Text().with_variant(Text(collation="C"), "postgresql"), primary_key=True),
+    Column("key", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("sha256", Text, nullable=False),
+)
+
+logs = Table(
+    "logs",
+    metadata,
+    Column("seq", _Number, primary_key=True),
+    _job_column(primary_key=False),
+    Column("attempt", Integer, nullable=False),
+    Column("rank", Integer, nullable=False),
+    Column("lines", Text, nullable=False),
+    Index("logs_by_job", "job", "seq"),
+)

@@ -1,0 +1,33 @@
+"""What the scheduler hands to each rank, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from muster.wire.jobs import JobError
+from muster_workers.storage import Stored
+
+Artifacts = dict[str, Stored]
+"""By name."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job_id: str
+    attempt: int
+    kind: str
+    params: dict[str, Any]
+    store: str
+    allow_networks: list[str] = field(default_factory=list)
+    sources: dict[str, Artifacts] = field(default_factory=dict)
+    """What each job in a `job://` URI published."""
+    earlier_jobs: list[str] = field(default_factory=list)
+    """The jobs that this one is a retry of, newest first."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A job that fails on its own findings has both a result and an error."""
+
+    result: dict[str, Any] | None = None
+    artifacts: Artifacts = field(default_factory=dict)
+    error: JobError | None = None

@@ -1,0 +1,90 @@
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from muster_workers.failures import PeerLost, blame
+from muster_workers.meter import Meter
+
+T = TypeVar("T")
+
+# A rank may wait long for a slow peer. Telling slow from frozen is the scheduler's job.
+_PATIENCE = timedelta(days=20)
+
+
+def host_store(address: str) -> dist.TCPStore:
+    """Open the store through which a group meets, on a free port of `address` alone."""
+    # Left to itself, TCPStore listens on every interface.
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        timeout=_PATIENCE,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def join_store(address: str, port: int) -> dist.TCPStore:
+    with blame(PeerLost, "Rank 0 cannot be reached"):
+        return dist.TCPStore(address, port, timeout=_PATIENCE)
+
+
+class Group:
+    """Forms torch's default process group: gloo for CPU tensors and objects, NCCL for a GPU's tensors."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, meter: Meter) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self._store = store
+        self._meter = meter
+        backend = "gloo"
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)
+            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+        with self._collective():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def broadcast(self, value: T | None) -> T:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        with self._collective():
+            dist.broadcast_object_list(box, src=0)
+        return cast(T, box[0])
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value in rank order on rank 0, and an empty list on the others."""
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        with self._collective():
+            dist.gather_object(value, values or None, dst=0)
+        return values
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Sum in place, and return once the device has done so."""
+        with self._collective():
+            dist.all_reduce(tensor)
+            if tensor.device.type != "cpu":
+                torch.accelerator.synchronize(tensor.device)
+
+    def pull(self, count: int) -> Iterator[int]:
+        """Share out the numbers below `count`: each goes to one rank, whichever asks first. Use once a group."""
+        number = self.rank
+        while number < count:
+            yield number
+            with self._collective():
+                number = self.size + self._store.add("muster/pulled", 1) - 1
+
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        with self._meter.waiting_for_peers(), blame(PeerLost, "Lost contact with another rank"):
+            yield

@@ -1,0 +1,161 @@
+"""CSV and TSV files as people save them. One reader serves manifests and evaluation data."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from muster.wire.base import suggestion
+from muster_workers.data.text import TextFile
+from muster_workers.failures import BadInput
+
+_SEPARATORS = ",\t;|"
+_SAMPLE_LINES = 200
+_MOST_TITLE_ROWS = 20
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+csv.field_size_limit(2**24)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column that a job needs."""
+
+    param: str
+    """The param that names it."""
+    given: str | None
+    usual_names: tuple[str, ...]
+
+    def matches(self, names: Sequence[str]) -> list[int]:
+        if self.given is not None and self.given in names:
+            return [index for index, name in enumerate(names) if name == self.given]
+        wanted = self.usual_names if self.given is None else (plain_name(self.given),)
+        return [index for index, name in enumerate(names) if plain_name(name) in wanted]
+
+    def find(self, names: Sequence[str], place: str) -> int:
+        matches = self.matches(names)
+        if len(matches) == 1:
+            return matches[0]
+        listed = ", ".join(repr(names[index][:60]) for index in matches or range(min(len(names), 20)))
+        if matches:
+            raise BadInput(f"{place} has several columns that fit ({listed}); name one in `{self.param}`")
+        if self.given is not None:
+            raise BadInput(f"{place} has no column {self.given!r}{suggestion(self.given, names)}")
+        raise BadInput(
+            f"{place} has no column {self.usual_names[0]!r}. Its columns are {listed or 'none'}; "
+            f"name one in `{self.param}`, or add a header row if it has none"
+        )
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class _Layout(NamedTuple):
+    fitness: tuple[bool, bool, float, int]
+    separator: str
+    header: Row
+
+
+def plain_name(name: str) -> str:
+    """A column's name without regard to case, spaces and dashes."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+class Table:
+    """Finds the separator and the header, which may stand under title rows. `needed` helps to spot it."""
+
+    def __init__(self, file: TextFile, needed: Sequence[Column]) -> None:
+        self._file = file
+        sample = list(islice(file.lines(), _SAMPLE_LINES))
+        layouts = [layout for separator in _SEPARATORS if (layout := _layout(sample, separator, needed))]
+        if not layouts:
+            raise BadInput(f"{file.name} is empty")
+        fitness, self._separator, self._header = max(layouts, key=lambda layout: layout.fitness)
+        self.has_needed_columns = fitness[0]
+        self.columns = [cell.strip() for cell in self._header.cells]
+
+    def rows(self) -> Iterator[Row]:
+        """The rows under the header, each as wide as it. Blank rows and repeats of the header are left out."""
+        width = len(self.columns)
+        for line, cells in self._split_rows() if self._splits_by_line else self._parsed_rows():
+            if _filled(cells[width:]):
+                raise BadInput(
+                    f"Line {line} of {self._file.name} has {len(cells)} cells, but its header has {width}; "
+                    f"put quotes around a cell that holds {self._separator!r}"
+                )
+            if _filled(cells) and cells != self._header.cells:
+                yield Row(line, (cells + [""] * width)[:width])
+
+    def _body(self) -> Iterator[str]:
+        return islice(self._file.lines(), self._header.line, None)
+
+    @cached_property
+    def _splits_by_line(self) -> bool:
+        """Whether each line is one row, whatever quotes it holds: many TSV files do not escape theirs."""
+        if len(self.columns) == 1:
+            return True
+        widths = (line.count("\t") + 1 for line in self._body() if line.strip())
+        return self._separator == "\t" and all(width == len(self.columns) for width in widths)
+
+    def _split_rows(self) -> Iterator[Row]:
+        def split(line: str) -> list[str]:
+            return line[:-1].split("\t") if len(self.columns) > 1 else [line[:-1]]
+
+        # Quotes are a spreadsheet's escaping only if all of them in the file look like it.
+        with_quotes = (cell for line in self._body() if '"' in line for cell in split(line) if '"' in cell)
+        escaped = all(map(_QUOTED.fullmatch, with_quotes))
+        for number, line in enumerate(self._body(), self._header.line + 1):
+            yield Row(number, [unquoted(cell) for cell in split(line)] if escaped else split(line))
+
+    def _parsed_rows(self) -> Iterator[Row]:
+        padded = any(cell.startswith(" ") for cell in self._header.cells[1:])
+        reader = csv.reader(self._body(), delimiter=self._separator, skipinitialspace=padded, strict=True)
+        line = self._header.line + 1
+        try:
+            for cells in reader:
+                yield Row(line, cells)
+                line = self._header.line + reader.line_num + 1
+        except csv.Error as error:
+            raise BadInput(
+                f"The row on line {line} of {self._file.name} has a stray quote ({error}); "
+                'put quotes around the whole cell, and write each " inside it twice'
+            ) from None
+
+
+def unquoted(cell: str) -> str:
+    match = _QUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> _Layout | None:
+    """How well the file's first lines read with this separator."""
+    rows = []
+    for number, line in enumerate(sample, 1):
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=separator), [])
+            if _filled(cells) and not re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
+                rows.append(Row(number, [_header_cell(cell) for cell in cells]))
+    if not rows:
+        return None
+    named = [row for row in rows[:_MOST_TITLE_ROWS] if all(column.matches(row.cells) for column in needed)]
+    usual_width = Counter(_filled(row.cells) for row in rows).most_common(1)[0][0]
+    header = named[0] if named else next(row for row in rows if _filled(row.cells) >= usual_width)
+    below = [len(row.cells) == len(header.cells) for row in rows if row.line >= header.line]
+    fitness = (bool(named), len(header.cells) > 1, sum(below) / len(below), len(header.cells))
+    return _Layout(fitness, separator, header)
+
+
+def _header_cell(cell: str) -> str:
+    """Unquote a cell that stands after a space, and keep the space: it shows that the rows are padded."""
+    return " " + unquoted(cell.strip()) if cell.startswith(" ") else cell

@@ -1,0 +1,77 @@
+"""How a job's work fails, and who is to blame."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from muster.errors import MusterError
+from muster.wire.jobs import ErrorCode, JobError
+
+_LONGEST_MESSAGE = 4_000
+_LONGEST_TRACEBACK = 16_000
+
+
+class JobFailure(MusterError):
+    """Ends the job. The message says what was wrong, where, and what to do."""
+
+    code = ErrorCode.INTERNAL
+
+
+class BadInput(JobFailure):
+    code = ErrorCode.BAD_INPUT
+
+
+class UserCodeFailed(JobFailure):
+    code = ErrorCode.USER_CODE
+
+
+class StorageFailed(JobFailure):
+    code = ErrorCode.STORAGE
+
+
+class PeerLost(JobFailure):
+    """A collective broke. The cause lies with some other rank."""
+
+    code = ErrorCode.WORKER_LOST
+
+
+@contextmanager
+def blame(failure: type[JobFailure], doing: str) -> Iterator[None]:
+    """Report what the block raises as `failure`, unless its cause is already known."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, JobFailure) or _is_out_of_memory(error):
+            raise
+        raise failure(f"{doing}: {summary(error)}") from error
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def as_job_error(error: BaseException, rank: int | None = None) -> JobError:
+    if isinstance(error, JobFailure):
+        code, message = error.code, str(error)
+    else:
+        code = ErrorCode.OUT_OF_MEMORY if _is_out_of_memory(error) else ErrorCode.INTERNAL
+        message = summary(error)
+    trace = None
+    if code not in (ErrorCode.BAD_INPUT, ErrorCode.STORAGE):  # whose messages say it all
+        origin = error.__cause__ if isinstance(error, JobFailure) and error.__cause__ else error
+        trace = _storable("".join(traceback.format_exception(origin))[-_LONGEST_TRACEBACK:])
+    return JobError(code=code, message=_storable(message[:_LONGEST_MESSAGE]), rank=rank, traceback=trace)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    torch = sys.modules.get("torch")  # the scheduler imports this module, and must not import torch
+    return (
+        isinstance(error, MemoryError)
+        or (torch is not None and isinstance(error, torch.OutOfMemoryError))
+        or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+    )

@@ -1,0 +1,139 @@
+"""Resource arithmetic, and fitting a gang onto as few nodes as possible."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from muster.wire.jobs import Resources
+
+_PARTS = 10_000  # Ray counts a CPU in this many
+_GB = 10**9
+
+
+@dataclass(frozen=True)
+class Amount:
+    """In whole numbers, so that adding and subtracting never drifts."""
+
+    cpu_parts: int = 0
+    gpus: int = 0
+    memory_bytes: int = 0
+
+    @classmethod
+    def per_worker(cls, shape: Resources) -> Self:
+        memory_bytes = round((shape.memory_gb_per_worker or 0) * _GB)
+        return cls(round(shape.cpus_per_worker * _PARTS), shape.gpus_per_worker, memory_bytes)
+
+    @classmethod
+    def from_ray(cls, resources: Mapping[str, float]) -> Self:
+        cpus, gpus, memory = (resources.get(name, 0) for name in ("CPU", "GPU", "memory"))
+        return cls(round(cpus * _PARTS), int(gpus), int(memory))
+
+    @property
+    def cpus(self) -> float:
+        return self.cpu_parts / _PARTS
+
+    @property
+    def memory_gb(self) -> float:
+        return self.memory_bytes / _GB
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(*(mine + theirs for mine, theirs in self._beside(other)))
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(*(mine - theirs for mine, theirs in self._beside(other)))
+
+    def at_most(self, other: "Amount") -> "Amount":
+        return Amount(*map(min, self._beside(other)))
+
+    def at_least(self, other: "Amount") -> "Amount":
+        return Amount(*map(max, self._beside(other)))
+
+    def holds(self, need: "Amount") -> int:
+        """How many times `need` fits. A resource that it does not ask for is no obstacle."""
+        return max(0, min(have // wanted for have, wanted in self._beside(need) if wanted))
+
+    def covers(self, need: "Amount") -> bool:
+        return all(have >= wanted for have, wanted in self._beside(need) if wanted)
+
+    def _beside(self, other: "Amount") -> list[tuple[int, int]]:
+        return [
+            (self.cpu_parts, other.cpu_parts),
+            (self.gpus, other.gpus),
+            (self.memory_bytes, other.memory_bytes),
+        ]
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    total: Amount
+    accelerator_type: str | None = None
+    address: str = ""
+    foreign: Amount = Amount()
+    """Taken by work on the Ray cluster that is not Muster's."""
+
+    def suits(self, shape: Resources) -> bool:
+        return shape.accelerator_type in (None, self.accelerator_type)
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: Resources
+    nodes: tuple[str, ...]
+    """The id of each worker's node."""
+
+    def by_node(self) -> dict[str, Amount]:
+        amounts: dict[str, Amount] = {}
+        for node in self.nodes:
+            amounts[node] = amounts.get(node, Amount()) + Amount.per_worker(self.shape)
+        return amounts
+
+    def fits(self, room: Mapping[str, Amount]) -> bool:
+        return all(room.get(node, Amount()).covers(amount) for node, amount in self.by_node().items())
+
+
+def less(room: Mapping[str, Amount], placements: Iterable[Placement]) -> dict[str, Amount]:
+    """What is left on each node. It may be negative."""
+    left = dict(room)
+    for placement in placements:
+        for node, amount in placement.by_node().items():
+            if node in left:
+                left[node] -= amount
+    return left
+
+
+def pack(shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) -> Placement | None:
+    """Fill the roomiest nodes, and end on the tightest that takes the rest, so large gaps stay whole."""
+    need = Amount.per_worker(shape)
+    seats = {node: room[node.id].holds(need) for node in nodes if node.suits(shape)}
+    if sum(seats.values()) < shape.workers:
+        return None
+    chosen: list[str] = []
+    while left := shape.workers - len(chosen):
+        if enough := [node for node in seats if seats[node] >= left]:
+            # The CPUs beside GPUs are best kept for jobs that use those GPUs.
+            node = min(enough, key=lambda node: (node.total.gpus > 0, seats[node], node.id))
+        else:
+            node = max(seats, key=lambda node: (seats[node], node.id))
+        chosen += [node.id] * min(left, seats.pop(node))
+    return Placement(shape, tuple(chosen))
+
+
+def most_workers(shape: Resources, nodes: Sequence[Node]) -> int:
+    """How many workers of this size the cluster holds when it is empty."""
+    return sum(node.total.holds(Amount.per_worker(shape)) for node in nodes if node.suits(shape))
+
+
+def misfit(shape: Resources, nodes: Sequence[Node]) -> str | None:
+    """Why the cluster as it is can never run this shape, if it cannot."""
+    if most_workers(shape, nodes) >= shape.workers:
+        return None
+    suitable = [node.total for node in nodes if node.suits(shape)]
+    if not suitable:
+        types = sorted({node.accelerator_type for node in nodes if node.accelerator_type})
+        has = f"it has no {shape.accelerator_type} node (its accelerators: {', '.join(types) or 'none'})"
+    else:
+        total = sum(suitable, Amount())
+        has = f"its {len(suitable)} suitable node(s) have {total.cpus:g} CPU and {total.gpus} GPU"
+        has += f" and {total.memory_gb:.1f} GB of memory" if shape.memory_gb_per_worker else ""
+    return f"{shape} cannot fit on this cluster: {has}; waiting for it to grow"

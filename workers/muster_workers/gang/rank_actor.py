@@ -1,0 +1,123 @@
+"""The Ray actor that is one rank."""
+
+import ctypes
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import ray
+
+from muster.wire.jobs import JobError, Progress
+from muster_workers.assignment import Assignment, Outcome
+from muster_workers.failures import as_job_error
+from muster_workers.gang.logs import Capture, read_log, take_logs
+from muster_workers.gang.seating import Seat, Whereabouts
+from muster_workers.meter import Meter
+
+if TYPE_CHECKING:
+    from muster_workers.runner import Runner
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    environment: dict[str, str]
+    model_cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Pulse:
+    progress: Progress
+    activity: tuple[int, ...]
+    """Changes whenever the rank gets anywhere."""
+    waiting: bool
+    log: bytes
+
+
+class RankActor:
+    """It has two threads: one works, and the other answers `pulse` meanwhile."""
+
+    def __init__(self, settings: RankSettings, cpus: float) -> None:
+        os.environ.update(settings.environment)
+        self._settings = settings
+        self._threads = max(1, int(cpus))
+        self._meter = Meter()
+        self._runner: Runner | None = None
+        if sys.platform == "linux":
+            # A forked child would keep a dead rank's sockets open, and so hide its death.
+            prctl = ctypes.CDLL(None).prctl
+            os.register_at_fork(after_in_child=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL))
+
+    def whereabouts(self) -> Whereabouts:
+        context = ray.get_runtime_context()
+        return Whereabouts(
+            node=context.get_node_id(),
+            address=ray.util.get_node_ip_address(),
+            pid=os.getpid(),
+            gpus=[str(gpu) for gpu in ray.get_gpu_ids()],
+            log_folder=str(Path(context.get_temp_dir(), context.get_session_name(), "logs")),
+        )
+
+    def prepare(self, seat: Seat, kind: str, log_path: str) -> int | JobError | None:
+        """Begin a job. Rank 0 gives the port at which the ranks will meet."""
+        self._capture = Capture(log_path)
+        self._seat, self._meter = seat, Meter()
+        try:
+            self._runner = self._runner or self._start_runner(seat)
+            return self._runner.prepare(kind, seat.where.address)
+        except Exception as error:
+            return as_job_error(error, seat.rank)
+
+    def run(self, assignment: Assignment, address: str, port: int) -> Outcome | JobError:
+        assert self._runner is not None
+        try:
+            return self._runner.run(assignment, address, port, self._meter)
+        except BaseException as error:
+            return as_job_error(error, self._seat.rank)
+
+    def pulse(self, log_path: str, offset: int, most: int) -> Pulse:
+        meter = self._meter
+        progress = Progress(done=meter.done, total=meter.total, unit=meter.unit)
+        # Importing a library and fetching weights take long, and neither can beat the meter.
+        activity = (meter.beats, len(sys.modules), _bytes_moved() >> 24)
+        return Pulse(progress, activity, meter.waiting, read_log(log_path, offset, most))
+
+    def finish(self, log_path: str, offset: int, most: int) -> Pulse:
+        self._capture.close()
+        last = self.pulse(log_path, offset, most)
+        take_logs([(log_path, 0, 0)])
+        return last
+
+    def _start_runner(self, seat: Seat) -> "Runner":
+        os.environ.update(seat.environment)
+        _choose_interface(seat.where.address)
+        from muster_workers.runner import Runner  # imports torch, which must see those variables
+
+        device = seat.device
+        if device != "cpu" and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+            print(f"Warning: Ray's GPUs on this node are only logical, so this rank runs on the CPU, not {device}")
+            device = "cpu"
+        size, cache_bytes = int(seat.environment["WORLD_SIZE"]), self._settings.model_cache_bytes
+        return Runner(seat.rank, size, device, threads=self._threads, cache_bytes=cache_bytes)
+
+
+def _choose_interface(address: str) -> None:
+    """Have collectives listen where Ray does. By default they go by the host's name."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if ip_address(address).is_loopback:  # elsewhere NCCL may know a faster network
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+
+def _bytes_moved() -> int:
+    if sys.platform != "linux":
+        return 0
+    counters = psutil.Process().io_counters()
+    return int(counters.read_bytes + counters.write_chars)

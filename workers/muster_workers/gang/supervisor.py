@@ -1,0 +1,193 @@
+"""Runs one assignment on a gang and watches over it: progress, logs, stalls, and the root cause of a fault."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from muster.wire.jobs import ErrorCode, JobError, Progress, RankInfo
+from muster_workers.assignment import Assignment, Outcome
+from muster_workers.gang.gang import Gang
+from muster_workers.gang.logs import LogReader, as_lines, take_logs
+from muster_workers.gang.rank_actor import Pulse
+from muster_workers.gang.vigil import Vigil, frozen_ranks
+
+_PULSE_S = 0.25
+_ROOT_CAUSE_WAIT_S = 5
+_START_TIMEOUT_S = 600
+_SALVAGE_TIMEOUT_S = 10
+_LOG_BYTES = 16 * 2**20  # of an attempt, shared equally between its ranks
+_LAST_WORDS = 2000
+
+_take_logs: Any = ray.remote(num_cpus=0, max_retries=0)(take_logs)
+
+
+class _Fault(Exception):
+    def __init__(self, error: JobError) -> None:
+        self.error = error
+
+
+class Supervisor:
+    def __init__(self, gang: Gang) -> None:
+        self.ranks: list[RankInfo] = []
+        """Known once the job runs."""
+        self.logs: list[tuple[int, str]] = []
+        """Whole lines with their rank. The caller removes what it has stored."""
+        self._gang = gang
+        self._readers: list[LogReader] = []
+        self._vigils: list[Vigil] = []
+        self._progress: dict[int, Progress] = {}
+        self._last_words: dict[int, str] = defaultdict(str)
+
+    @property
+    def progress(self) -> Progress:
+        known = next((each for each in self._progress.values() if each.total is not None), Progress())
+        return known.model_copy(update={"done": sum(each.done for each in self._progress.values())})
+
+    async def run(self, job: Assignment, stall_timeout_s: float) -> Outcome:
+        """Unless the outcome has a result, or if this is cancelled, the gang is unfit for use: call `stop`."""
+        try:
+            await asyncio.wait_for(self._gang.start(), _START_TIMEOUT_S)
+        except (RayError, TimeoutError) as error:
+            message = f"The gang did not start: {error or 'it timed out'}"
+            return Outcome(error=JobError(code=ErrorCode.WORKER_LOST, message=message))
+        members = self._gang.members
+        for _, seat in members:
+            path = Path(seat.where.log_folder, f"muster-{job.job_id}-{job.attempt}-rank{seat.rank}.log")
+            self._readers.append(LogReader(str(path), _LOG_BYTES // len(members)))
+        try:
+            return await self._run_on_ranks(job, stall_timeout_s)
+        except _Fault as fault:
+            return Outcome(error=fault.error)
+
+    async def stop(self, error: JobError | None = None) -> JobError | None:
+        """Kill the gang and fetch the rest of its logs. Gives `error` back, with a dead rank's last words."""
+        self._gang.kill()
+        by_node = defaultdict(list)
+        for rank in range(len(self._readers)):
+            by_node[self._gang.members[rank].seat.where.node].append(rank)
+        await asyncio.gather(*(self._salvage_logs(node, ranks) for node, ranks in by_node.items()))
+        self._readers = []
+        if error and error.code == ErrorCode.WORKER_LOST and error.rank is not None and not error.traceback:
+            return error.model_copy(update={"traceback": self._last_words[error.rank] or None})
+        return error
+
+    def note(self, rank: int | None, text: str) -> None:
+        self.logs.append((rank or 0, as_lines(text)))
+
+    async def _run_on_ranks(self, job: Assignment, stall_timeout_s: float) -> Outcome:
+        members = self._gang.members
+        port, *_ = await self._watched(
+            [
+                actor.prepare.remote(seat, job.kind, reader.path)
+                for (actor, seat), reader in zip(members, self._readers, strict=True)
+            ],
+            max(stall_timeout_s, 60),  # loading torch's libraries shows no sign of progress
+        )
+        self.ranks = [seat.info() for _, seat in members]
+        address, name = members[0].seat.where.address, f"{job.kind} {job.job_id}"
+        outcomes: list[Outcome] = await self._watched(
+            [actor.run.options(name=f"{name} rank {seat.rank}").remote(job, address, port) for actor, seat in members],
+            stall_timeout_s,
+        )
+        calls = [
+            actor.finish.remote(*reader.wanted()) for (actor, _), reader in zip(members, self._readers, strict=True)
+        ]
+        with suppress(RayError, TimeoutError):  # the work is done, so a rank that dies now costs nothing
+            for rank, pulse in enumerate(await asyncio.wait_for(asyncio.gather(*calls), _SALVAGE_TIMEOUT_S)):
+                self._hear(rank, pulse, last=True)
+            self._readers = []
+        return outcomes[0]
+
+    async def _watched(self, calls: Sequence[Awaitable[Any]], stall_timeout_s: float) -> list[Any]:
+        """Every rank's reply. Raises `_Fault` with the root cause if a rank fails, dies or stalls."""
+        now = time.monotonic()
+        self._vigils = [Vigil(now, now) for _ in calls]
+        replies = [asyncio.ensure_future(self._reply(rank, call)) for rank, call in enumerate(calls)]
+        pulses = [asyncio.ensure_future(self._take_pulses(rank)) for rank in range(len(calls))]
+        bystander: JobError | None = None
+        give_up_at = float("inf")
+        try:
+            pending = set(replies)
+            while pending:
+                done, pending = await asyncio.wait(pending, timeout=_PULSE_S, return_when="FIRST_COMPLETED")
+                now = time.monotonic()
+                for error in (reply.result() for reply in done if isinstance(reply.result(), JobError)):
+                    # A rank that has lost a peer often says so before that peer's death is known.
+                    if error.code != ErrorCode.WORKER_LOST or not error.traceback:
+                        raise _Fault(error)
+                    bystander, give_up_at = bystander or error, min(give_up_at, now + _ROOT_CAUSE_WAIT_S)
+                if bystander and (now > give_up_at or not pending):
+                    raise _Fault(self._silent_rank(now) or bystander)
+                if not bystander and (frozen := frozen_ranks(self._vigils, now, stall_timeout_s)):
+                    raise _Fault(self._stall(frozen, now, stall_timeout_s))
+            return [reply.result() for reply in replies]
+        finally:
+            for task in replies + pulses:
+                task.cancel()
+
+    async def _reply(self, rank: int, call: Awaitable[Any]) -> Any:
+        try:
+            return await call
+        except RayTaskError as error:
+            return JobError(code=ErrorCode.INTERNAL, message=repr(error.cause), rank=rank, traceback=str(error))
+        except OutOfMemoryError:
+            message = f"Ray killed {self._named(rank)} because its node was running out of memory"
+            return JobError(code=ErrorCode.OUT_OF_MEMORY, message=message, rank=rank)
+        except RayError as error:
+            why = "its node is gone" if "node" in str(error).partition("\n")[2].lower() else "it crashed or was killed"
+            return JobError(code=ErrorCode.WORKER_LOST, message=f"Lost {self._named(rank)}: {why}", rank=rank)
+        finally:
+            self._vigils[rank].returned = True
+
+    async def _take_pulses(self, rank: int) -> None:
+        while True:
+            await asyncio.sleep(_PULSE_S)
+            with suppress(RayError):  # the rank's own call reports it
+                self._hear(rank, await self._gang.members[rank].actor.pulse.remote(*self._readers[rank].wanted()))
+
+    def _hear(self, rank: int, pulse: Pulse, *, last: bool = False) -> None:
+        self._vigils[rank].hear(time.monotonic(), pulse.activity, pulse.waiting)
+        self._progress[rank] = pulse.progress
+        self._log(rank, pulse.log, last=last)
+
+    def _log(self, rank: int, data: bytes, *, last: bool) -> None:
+        if text := self._readers[rank].feed(data, last=last):
+            self.logs.append((rank, text))
+            self._last_words[rank] = (self._last_words[rank] + text)[-_LAST_WORDS:]
+
+    async def _salvage_logs(self, node: str, ranks: list[int]) -> None:
+        task = _take_logs.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+        try:
+            call = task.remote([self._readers[rank].wanted() for rank in ranks])
+            rests = await asyncio.wait_for(call, _SALVAGE_TIMEOUT_S)
+        except (RayError, TimeoutError):  # the node is gone, and its files with it
+            rests = [b""] * len(ranks)
+        for rank, rest in zip(ranks, rests, strict=True):
+            self._log(rank, rest, last=True)
+
+    def _silent_rank(self, now: float) -> JobError | None:
+        for rank, vigil in enumerate(self._vigils):
+            if vigil.is_silent(now) and not vigil.returned:
+                message = f"Lost {self._named(rank)}: it no longer answers"
+                return JobError(code=ErrorCode.WORKER_LOST, message=message, rank=rank)
+        return None
+
+    def _stall(self, frozen: list[int], now: float, timeout_s: float) -> JobError:
+        vigil = self._vigils[frozen[0]]
+        if vigil.waiting and not vigil.is_silent(now):
+            message = f"Ranks {frozen} have waited for each other for {timeout_s:g} s (`stall_timeout_s`)"
+            return JobError(code=ErrorCode.STALLED, message=message)
+        message = f"No progress for {timeout_s:g} s (`stall_timeout_s`) on {', '.join(map(self._named, frozen[:8]))}"
+        return JobError(code=ErrorCode.STALLED, message=message, rank=frozen[0])
+
+    def _named(self, rank: int) -> str:
+        where = self._gang.members[rank].seat.where
+        return f"rank {rank} (pid {where.pid} on {where.address})"

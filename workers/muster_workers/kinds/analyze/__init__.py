@@ -1,0 +1,1 @@
+"""Counts a model's operations and parameters."""

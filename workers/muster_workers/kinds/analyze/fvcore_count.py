@@ -1,0 +1,41 @@
+"""fvcore's view of the model, for comparison with papers."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from fvcore.nn import FlopCountAnalysis, flop_count_str, flop_count_table
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from muster.wire.analyze import FvcoreCount, InputSpec
+from muster_workers.kinds.analyze.inputs import as_arguments
+
+
+@dataclass(frozen=True)
+class FvcoreReport:
+    count: FvcoreCount
+    table: str
+    tree: str
+
+
+def run_fvcore(module: nn.Module, specs: Sequence[InputSpec], tensors: Sequence[Tensor]) -> FvcoreReport:
+    # fvcore traces, which allows only tensors, passed by position. Hooks adapt the model and keep its names.
+    def by_name(_: nn.Module, args: tuple[Any, ...], __: Any) -> Any:
+        return as_arguments(specs, args)
+
+    def only_tensors(_: nn.Module, __: Any, output: Any) -> tuple[Tensor, ...]:
+        return tuple(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+
+    with (
+        module.register_forward_pre_hook(by_name, with_kwargs=True),
+        module.register_forward_hook(only_tensors),
+        torch.enable_grad(),  # or transformer layers take a fused path that fvcore cannot see into
+        warnings.catch_warnings(action="ignore"),
+    ):
+        analysis = FlopCountAnalysis(module, tuple(tensors))
+        analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
+        count = FvcoreCount(total=int(analysis.total()), unsupported_ops=analysis.unsupported_ops())
+        return FvcoreReport(count, flop_count_table(analysis), flop_count_str(analysis))

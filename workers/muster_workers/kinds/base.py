@@ -1,0 +1,28 @@
+"""What every kind of job implements."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, NamedTuple, TypeVar
+
+from muster.wire.base import Params, Result
+from muster.wire.jobs import JobError
+from muster_workers.context import RankContext
+
+P = TypeVar("P", bound=Params)
+
+
+class Findings(NamedTuple):
+    result: Result
+    error: JobError | None = None
+    """Fails the job, which keeps its result and artifacts."""
+
+
+class Kind(ABC, Generic[P]):
+    """Made anew on each rank for each attempt. Work that can be cut up extends `UnitKind` instead."""
+
+    def __init__(self, params: P, context: RankContext) -> None:
+        self.params = params
+        self.context = context
+
+    @abstractmethod
+    def run(self) -> Findings | None:
+        """Called on every rank. Rank 0 returns the findings, and the others None."""

@@ -1,0 +1,1 @@
+"""Fetches a list of URLs into WebDataset shards."""

@@ -1,0 +1,28 @@
+"""Loaded models, kept from one job to the next on a warm rank."""
+
+from collections.abc import Callable
+from itertools import chain
+
+from muster_workers.models.classifier import Classifier
+
+
+class ModelCache:
+    """Holds at most `limit_bytes` of weights, and drops the model that was used longest ago."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._models: dict[str, Classifier] = {}
+
+    def get(self, key: str, load: Callable[[], Classifier]) -> tuple[Classifier, bool]:
+        """The model, and whether it was already here."""
+        cached = self._models.pop(key, None)
+        model = cached or load()
+        if _size(model) <= self._limit_bytes:
+            self._models[key] = model
+        while sum(map(_size, self._models.values())) > self._limit_bytes:
+            del self._models[next(iter(self._models))]
+        return model, cached is not None
+
+
+def _size(model: Classifier) -> int:
+    return sum(tensor.nbytes for tensor in chain(model.module.parameters(), model.module.buffers()))

@@ -1,0 +1,25 @@
+"""Tells whether a model on disk has changed since it was last seen."""
+
+import hashlib
+import os
+from pathlib import Path
+
+
+def fingerprint(path: Path) -> str:
+    """Covers the content of code and configs, and the size and time of other files, which may be huge."""
+    digest = hashlib.sha256()
+    for file in [path] if path.is_file() else _files_under(path):
+        digest.update(os.fsencode(file.relative_to(path)) + b"\0")
+        if file.suffix in (".py", ".json", ".zip"):
+            digest.update(file.read_bytes())
+        else:
+            digest.update(f"{file.stat().st_size} {file.stat().st_mtime_ns}".encode())
+    return digest.hexdigest()
+
+
+def _files_under(folder: Path) -> list[Path]:
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        files += [Path(parent, name) for name in names]
+    return sorted(file for file in files if file.is_file())

@@ -1,0 +1,20 @@
+"""Finds the source that a job's `model` names."""
+
+from pkgutil import resolve_name
+
+from muster.wire.models import ModelParams
+from muster_workers.data.inputs import Inputs
+from muster_workers.models.base import ModelSource
+
+# By name, since each library takes seconds to import.
+_SOURCES = {
+    "hf": "muster_workers.models.hf:HuggingFace",
+    "python": "muster_workers.models.factory:Factory",
+    "timm": "muster_workers.models.timm:Timm",
+    "torchvision": "muster_workers.models.torchvision:Torchvision",
+}
+
+
+def model_source(params: ModelParams, inputs: Inputs) -> ModelSource:
+    source_type: type[ModelSource] = resolve_name(_SOURCES[params.source])
+    return source_type(params, inputs)

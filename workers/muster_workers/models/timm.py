@@ -1,0 +1,88 @@
+"""`timm:NAME`"""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_model_data_config
+from timm.models import get_pretrained_cfg, split_model_name_tag
+from torch import nn
+
+from muster.wire.analyze import InputSpec
+from muster.wire.base import suggestion
+from muster.wire.evaluate import Task
+from muster_workers.failures import BadInput
+from muster_workers.models.base import ModelSource
+from muster_workers.models.classifier import Classifier
+from muster_workers.models.hub import NoSuchFile, hub_file
+from muster_workers.models.images import in_mode, mode_for
+from muster_workers.models.weights import Checkpoint, refuse_random_layers
+
+
+class Timm(ModelSource):
+    def pin(self, *, with_weights: bool) -> str | None:
+        known = timm.list_pretrained() if split_model_name_tag(self.name)[1] else timm.list_models()
+        if self.name not in known:
+            raise BadInput(f"timm has no model {self.name!r}{suggestion(self.name, known)}")
+        file = self._weights_file(self.params.revision) if with_weights else None
+        return file.parent.name if file else None
+
+    def build(self, revision: str | None) -> nn.Module:
+        module: nn.Module = self._create()
+        return module
+
+    def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]:
+        return [InputSpec(shape=[batch_size, *self._data_config(module)["input_size"]])]
+
+    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
+        self.require_images(task)
+        if checkpoint:
+            module = self._create()
+            checkpoint.load_into(module)
+        else:
+            file = self._weights_file(revision)
+            overlay = {"file": str(file), "custom_load": False} if file else None
+            module = self._create(pretrained=True, pretrained_cfg_overlay=overlay)
+            if module.num_classes != module.pretrained_cfg["num_classes"]:  # timm would drop the head
+                refuse_random_layers(self.params.model, [f"a head with {module.num_classes} classes"])
+        config = self._data_config(module)
+        transform, mode = create_transform(**config), mode_for(config["input_size"][0]) or "RGB"
+        return Classifier(module, lambda image: transform(in_mode(image, mode)), _classes(module))
+
+    def _create(self, **options: Any) -> Any:
+        arguments: dict[str, Any] = self.params.model_args | options
+        return timm.create_model(self.name, **arguments)
+
+    def _weights_file(self, revision: str | None) -> Path | None:
+        config = get_pretrained_cfg(self.name)
+        if config is None or not config.has_weights:
+            raise BadInput(f"timm has no published weights for {self.name}; give `weights`")
+        if not config.hf_hub_id:
+            return None
+        if config.hf_hub_filename:
+            return hub_file(config.hf_hub_id, config.hf_hub_filename, revision)
+        try:
+            return hub_file(config.hf_hub_id, "model.safetensors", revision)
+        except NoSuchFile:
+            return hub_file(config.hf_hub_id, "pytorch_model.bin", revision)
+
+    def _data_config(self, module: nn.Module) -> dict[str, Any]:
+        config: dict[str, Any] = resolve_model_data_config(module)
+        channels, *size = config["input_size"]
+        arguments: dict[str, Any] = self.params.model_args
+        size = arguments.get("img_size", size)
+        config["input_size"] = (
+            arguments.get("in_chans", channels),
+            *([size] * 2 if isinstance(size, int) else size),
+        )
+        if config["input_size"][0] != channels:
+            config["mean"], config["std"] = ([sum(config[name]) / channels] for name in ("mean", "std"))
+        return config
+
+
+def _classes(module: Any) -> list[str] | None:
+    subset = infer_imagenet_subset(module)
+    if subset is None:
+        return None
+    info = ImageNetInfo(subset)
+    return [info.index_to_description(index) for index in range(info.num_classes())]

@@ -1,0 +1,58 @@
+"""`torchvision:NAME`"""
+
+from typing import Any
+
+from torch import nn
+from torchvision import models
+
+from muster.wire.analyze import InputSpec
+from muster.wire.base import suggestion
+from muster.wire.evaluate import Task
+from muster_workers.failures import BadInput, blame
+from muster_workers.models.base import ModelSource
+from muster_workers.models.classifier import Classifier
+from muster_workers.models.images import in_mode
+from muster_workers.models.weights import Checkpoint
+
+
+class Torchvision(ModelSource):
+    def pin(self, *, with_weights: bool) -> str:
+        if self.name not in models.list_models():
+            raise BadInput(f"torchvision has no model {self.name!r}{suggestion(self.name, models.list_models())}")
+        published = models.get_model_weights(self.name).__members__
+        revision = self.params.revision or "DEFAULT"
+        if revision not in published:
+            raise BadInput(f"{self.name} has no weights {revision!r}{suggestion(revision, published)}")
+        return str(published[revision].name)
+
+    def build(self, revision: str | None) -> nn.Module:
+        arguments: dict[str, Any] = {"weights": None}
+        if self.name in models.list_models(models.detection) + models.list_models(models.segmentation):
+            arguments["weights_backbone"] = None  # or they would fetch it
+        if self.name in ("googlenet", "inception_v3"):
+            arguments["init_weights"] = False
+        module: nn.Module = models.get_model(self.name, **arguments | self.params.model_args)
+        return module
+
+    def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]:
+        transforms = self._published(self.pin(with_weights=False)).transforms()
+        crop = list(getattr(transforms, "crop_size", None) or [224])
+        size = [module.image_size] * 2 if isinstance(module, models.VisionTransformer) else (crop * 2)[:2]
+        frames = [16] if self.name in models.list_models(models.video) else []
+        return [InputSpec(shape=[batch_size, 3, *frames, *size])]
+
+    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
+        self.require_images(task)
+        published = self._published(revision)
+        if checkpoint:
+            module = self.build(revision)
+            checkpoint.load_into(module)
+        else:
+            with blame(BadInput, f"Cannot load the published weights of {self.name} from {published.url}"):
+                module = models.get_model(self.name, weights=published, progress=False, **self.params.model_args)
+        transforms, classes = published.transforms(), published.meta["categories"]
+        same_head = self.params.model_args.get("num_classes", len(classes)) == len(classes)
+        return Classifier(module, lambda image: transforms(in_mode(image, "RGB")), classes if same_head else None)
+
+    def _published(self, revision: str | None) -> Any:
+        return models.get_model_weights(self.name)[revision]

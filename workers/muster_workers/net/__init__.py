@@ -1,0 +1,1 @@
+"""Fetching the URLs that jobs name."""

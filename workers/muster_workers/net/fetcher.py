@@ -1,0 +1,162 @@
+"""Fetches many URLs at once, for callers that are not asynchronous."""
+
+import asyncio
+import hashlib
+import random
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from importlib.metadata import version
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+import uvloop
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
+from yarl import URL
+
+from muster_workers.failures import StorageFailed
+from muster_workers.net import errors
+from muster_workers.net.errors import FetchError
+from muster_workers.net.guard import AddressGuard
+
+T = TypeVar("T")
+
+_CONNECTIONS = 32
+_TRIES = 4
+_LONGEST_PAUSE_S = 30
+# Together these bound a rank's memory: larger bodies wait for their turn on disk.
+_READ_AHEAD = 256
+_IN_MEMORY_BYTES = 2**19
+_KEPT_IN_URLS = "%/:=&?~+!$,;'@()*[]"
+
+
+@dataclass(frozen=True)
+class Body:
+    file: IO[bytes]
+    size: int
+    sha256: str
+    content_type: str
+
+
+class Fetcher:
+    """Runs its own event loop on a thread, so that a slow consumer times no request out."""
+
+    def __init__(self, guard: AddressGuard, on_activity: Callable[[], None]) -> None:
+        self._on_activity = on_activity
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="fetcher", daemon=True)
+        self._thread.start()
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._session = self._submit(_open_session(guard)).result()
+
+    def close(self) -> None:
+        self._submit(self._shut_down()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def fetch_all(self, urls: Iterable[str], *, timeout_s: float | None) -> Iterator[Body | FetchError]:
+        """Yield each URL's body or error, in order. A body is closed when the next is asked for."""
+        pending: deque[Future[Body | FetchError]] = deque()
+        for url in urls:
+            pending.append(self._submit(self._fetch(url, timeout_s)))
+            if len(pending) >= _READ_AHEAD:
+                yield from _lent(pending.popleft().result())
+        while pending:
+            yield from _lent(pending.popleft().result())
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _shut_down(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._session.close()
+
+    async def _fetch(self, url: str, timeout_s: float | None) -> Body | FetchError:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(lambda e: isinstance(e, FetchError) and errors.is_transient(e.error_class)),
+            stop=stop_after_attempt(_TRIES),
+            wait=_pause,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._try, url, timeout_s)
+        except FetchError as error:
+            return error
+
+    async def _try(self, url: str, timeout_s: float | None) -> Body:
+        timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=15, sock_read=60)
+        try:
+            async with self._slots, self._session.get(_parsed(url), timeout=timeout) as response:
+                if response.status not in (200, 203):  # a 204 or a 206 is not the whole file
+                    raise errors.from_response(response)
+                return await self._receive(response)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise errors.from_exception(error) from error
+        finally:
+            self._on_activity()
+
+    async def _receive(self, response: aiohttp.ClientResponse) -> Body:
+        file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (the consumer closes it)
+        digest = hashlib.sha256()
+        try:
+            async for chunk in response.content.iter_any():
+                digest.update(chunk)
+                _spool(file, chunk)
+                self._on_activity()
+        except BaseException:
+            file.close()
+            raise
+        size = file.tell()
+        file.seek(0)
+        return Body(file, size, digest.hexdigest(), response.content_type)
+
+
+async def _open_session(guard: AddressGuard) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=300, socket_factory=guard.socket_for),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"User-Agent": f"muster/{version('muster-jobs')}", "Accept-Encoding": "identity"},
+    )
+
+
+def _parsed(url: str) -> URL:
+    """Escape what must be, and leave existing escapes alone: a signed URL depends on them."""
+    parts, parsed = urlsplit(url), URL(url)
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise ValueError(url)
+    return URL.build(
+        scheme=parsed.scheme,
+        authority=parsed.raw_authority,
+        path=quote(parts.path, _KEPT_IN_URLS),
+        query_string=quote(parts.query, _KEPT_IN_URLS),
+        encoded=True,
+    )
+
+
+def _spool(file: IO[bytes], chunk: bytes) -> None:
+    try:
+        file.write(chunk)
+    except OSError as error:  # our disk, not the row's fault
+        raise StorageFailed(f"Cannot write to the node's temporary folder: {error.strerror}") from error
+
+
+def _pause(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.retry_after_s if isinstance(error, FetchError) else 0
+    return min(max(asked, 0) + random.uniform(0.1, 0.2) * 2.0**state.attempt_number, _LONGEST_PAUSE_S)
+
+
+def _lent(fetched: Body | FetchError) -> Iterator[Body | FetchError]:
+    if isinstance(fetched, FetchError):
+        yield fetched
+    else:
+        with fetched.file:
+            yield fetched

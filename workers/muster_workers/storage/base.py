@@ -1,0 +1,103 @@
+"""The storage interface."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from muster_workers.failures import StorageFailed
+
+CHUNK_BYTES = 2**20
+
+Sink = Callable[[bytes], object]
+
+
+class Missing(StorageFailed):
+    """There is no object under the key."""
+
+
+class Stored(BaseModel, frozen=True):
+    key: str
+    size: int
+    sha256: str
+
+
+class UnfinishedUpload(NamedTuple):
+    key: str
+    abort: Callable[[], None]
+
+
+class Upload:
+    """An object being written. It is enough of a file for `tarfile`."""
+
+    def __init__(self, key: str, sink: Sink) -> None:
+        self._key = key
+        self._sink = sink
+        self._size = 0
+        self._digest = hashlib.sha256()
+
+    def write(self, data: bytes) -> int:
+        self._sink(data)
+        self._digest.update(data)
+        self._size += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._size
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(key=self._key, size=self._size, sha256=self._digest.hexdigest())
+
+
+class Storage(ABC):
+    """Objects under keys like `a/b/c`. An object appears whole or not at all.
+
+    Every method is safe to repeat, and raises `StorageFailed` once retries are of no use.
+    """
+
+    @contextmanager
+    def write(self, key: str) -> Iterator[Upload]:
+        """Stream an object in. It appears when the block ends, and never if the block raises."""
+        with self._sink(key) as sink:
+            yield Upload(key, sink)
+
+    def put(self, key: str, data: bytes) -> Stored:
+        with self.write(key) as upload:
+            upload.write(data)
+        return upload.stored
+
+    def get(self, key: str) -> bytes:
+        return b"".join(self.stream(key))
+
+    @abstractmethod
+    def _sink(self, key: str) -> AbstractContextManager[Sink]: ...
+
+    @abstractmethod
+    def stream(self, key: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """The object's bytes from `start` up to `stop`, in pieces. Raises `Missing`."""
+
+    @abstractmethod
+    def copy(self, source: str, target: str) -> None:
+        """Raises `Missing`."""
+
+    @abstractmethod
+    def children(self, folder: str) -> list[str]:
+        """The names of the objects and folders right under `folder`."""
+
+    @abstractmethod
+    def delete_folder(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def uri(self, key: str) -> str: ...
+
+    def presigned_url(self, key: str, filename: str) -> str | None:
+        """A URL that gives the object for a while without credentials, where the back end has such."""
+        return None
+
+    def unfinished_uploads(self) -> list[UnfinishedUpload]:
+        """What writers have begun and `delete_folder` does not reach."""
+        return []

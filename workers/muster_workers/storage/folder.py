@@ -1,0 +1,96 @@
+"""Storage in a folder."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from muster_workers.failures import StorageFailed
+from muster_workers.storage.base import CHUNK_BYTES, Missing, Sink, Storage
+
+_PARTIAL = ".partial-"
+
+
+class FolderStorage(Storage):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @contextmanager
+    def _sink(self, key: str) -> Iterator[Sink]:
+        target = self._path(key)
+        partial = target.with_name(_PARTIAL + uuid.uuid4().hex)
+        with _reported("write", target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file = partial.open("wb", buffering=CHUNK_BYTES)
+
+        def write(data: bytes) -> None:
+            with _reported("write", target):
+                file.write(data)
+
+        try:
+            yield write
+            with _reported("write", target):
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(target)
+                _sync_folder(target.parent)
+        finally:
+            with suppress(OSError):  # a full disk fails the close as well
+                file.close()
+            partial.unlink(missing_ok=True)
+
+    def stream(self, key: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        path = self._path(key)
+        with _reported("read", path), path.open("rb") as file:
+            file.seek(start)
+            while chunk := file.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - file.tell())):
+                yield chunk
+
+    def copy(self, source: str, target: str) -> None:
+        link = self._path(target)
+        try:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.hardlink_to(self._path(source))  # safe, since no object is changed in place
+            _sync_folder(link.parent)
+        except OSError:
+            with self.write(target) as upload:
+                for chunk in self.stream(source):
+                    upload.write(chunk)
+
+    def children(self, folder: str) -> list[str]:
+        path = self._path(folder)
+        with suppress(Missing), _reported("list", path):
+            return sorted(child.name for child in path.iterdir() if not child.name.startswith(_PARTIAL))
+        return []
+
+    def delete_folder(self, folder: str) -> None:
+        path = self._path(folder)
+        with suppress(Missing), _reported("delete", path):
+            shutil.rmtree(path)
+
+    def uri(self, key: str) -> str:
+        return self._path(key).as_uri()
+
+    def _path(self, key: str) -> Path:
+        if any(part in ("", ".", "..") for part in key.split("/")):
+            raise StorageFailed(f"{key!r} is not a valid key")
+        return self._root / key
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _reported(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failure = Missing if isinstance(error, FileNotFoundError) else StorageFailed
+        raise failure(f"Cannot {verb} {path}: {error.strerror}") from error

@@ -1,0 +1,231 @@
+"""Storage in an S3 bucket."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import quote
+
+import boto3
+from botocore import exceptions as aws
+from botocore.config import Config
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+from urllib3.exceptions import HTTPError as WireError
+
+from muster_workers.failures import StorageFailed
+from muster_workers.storage.base import CHUNK_BYTES, Missing, Sink, Storage, UnfinishedUpload
+
+if TYPE_CHECKING:
+    from botocore.response import StreamingBody
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef, CopySourceTypeDef
+
+T = TypeVar("T")
+
+_FIRST_PART_BYTES = 8 * 2**20
+_PRESIGNED_FOR_S = 3600
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling"}
+_CONNECTION_ERRORS = (aws.ConnectionError, aws.HTTPClientError, aws.IncompleteReadError, WireError)
+
+
+class S3Storage(Storage):
+    def __init__(self, bucket: str, prefix: str = "", *, retry_s: float = 30) -> None:
+        self.bucket = bucket
+        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+        self._retry_s = retry_s
+        config = Config(
+            signature_version="s3v4",
+            retries={"total_max_attempts": 1},  # tenacity does it, and covers the reading of bodies too
+            connect_timeout=10,
+            max_pool_connections=32,
+            # boto3's default, checksum trailers, is refused or stored as data by many other servers.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        try:
+            self.client = boto3.Session().client("s3", config=config)
+        except (ValueError, aws.BotoCoreError) as error:
+            raise StorageFailed(f"Cannot set up S3 from the AWS_* variables: {error}") from error
+
+    @contextmanager
+    def _sink(self, key: str) -> Iterator[Sink]:
+        writer = _Writer(self, key, self._prefix + key)
+        try:
+            yield writer.write
+            writer.finish()
+        except BaseException:
+            writer.abort()
+            raise
+
+    def stream(self, key: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        if start == stop:
+            return
+        with closing(_Reader(self, self._prefix + key, start, stop)) as reader:
+            while chunk := self.retried("read", key, reader.read):
+                yield chunk
+
+    def copy(self, source: str, target: str) -> None:
+        origin: CopySourceTypeDef = {"Bucket": self.bucket, "Key": self._prefix + source}
+        self.retried("copy", source, lambda: self.client.copy(origin, self.bucket, self._prefix + target))
+
+    def children(self, folder: str) -> list[str]:
+        prefix = f"{self._prefix}{folder}/"
+        keys = self.retried("list", folder, lambda: self._list(prefix, delimiter="/"))
+        return sorted(key.removeprefix(prefix).rstrip("/") for key in keys)
+
+    def delete_folder(self, folder: str) -> None:
+        # One by one, since a batch delete needs a checksum header on which servers disagree.
+        for key in self.retried("list", folder, lambda: self._list(f"{self._prefix}{folder}/", delimiter="")):
+            self.retried("delete", folder, partial(self.client.delete_object, Bucket=self.bucket, Key=key))
+
+    def uri(self, key: str) -> str:
+        return f"s3://{self.bucket}/{self._prefix}{key}"
+
+    def presigned_url(self, key: str, filename: str) -> str:
+        request = {
+            "Bucket": self.bucket,
+            "Key": self._prefix + key,
+            "ResponseContentDisposition": f"attachment; filename*=UTF-8''{quote(filename, safe='')}",
+        }
+        sign = partial(self.client.generate_presigned_url, "get_object", request, _PRESIGNED_FOR_S)
+        return self.retried("sign a link to", key, sign)
+
+    def unfinished_uploads(self) -> list[UnfinishedUpload]:
+        def abort(key: str, upload_id: str) -> None:
+            call = partial(self.client.abort_multipart_upload, Bucket=self.bucket, Key=key, UploadId=upload_id)
+            with suppress(Missing):
+                self.retried("abort an upload to", key.removeprefix(self._prefix), call)
+
+        # The whole bucket, since MinIO takes a prefix here only if it is a full key.
+        pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=self.bucket)
+        return [
+            UnfinishedUpload(key.removeprefix(self._prefix), partial(abort, key, upload["UploadId"]))
+            for page in self.retried("list uploads in", "", lambda: list(pages))
+            for upload in page.get("Uploads", [])
+            if (key := upload["Key"]).startswith(self._prefix)
+        ]
+
+    def retried(self, verb: str, key: str, call: Callable[[], T]) -> T:
+        retrying = Retrying(
+            retry=retry_if_exception(_is_transient),
+            wait=wait_random_exponential(multiplier=0.1, max=4),
+            stop=stop_after_delay(self._retry_s),
+            reraise=True,
+        )
+        try:
+            return retrying(call)
+        except (aws.BotoCoreError, aws.ClientError, WireError) as error:
+            if _code_of(error) in ("NoSuchKey", "NoSuchUpload", "404"):
+                raise Missing(f"Cannot {verb} {self.uri(key)}: there is no such object") from error
+            hint = ""
+            if isinstance(error, aws.NoCredentialsError):
+                hint = "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+                if os.environ.get("AWS_EC2_METADATA_DISABLED") == "true":
+                    hint += ", or AWS_EC2_METADATA_DISABLED=false to use this machine's EC2 role"
+            raise StorageFailed(f"Cannot {verb} {self.uri(key)}: {error}{hint}") from error
+
+    def _list(self, prefix: str, *, delimiter: str) -> list[str]:
+        paginator = self.client.get_paginator("list_objects_v2")
+        keys = []
+        for page in paginator.paginate(Bucket=self.bucket, Prefix=prefix, Delimiter=delimiter):
+            keys += [entry["Key"] for entry in page.get("Contents", [])]
+            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        return keys
+
+
+class _Writer:
+    """Holds one part in memory. An object smaller than that takes a single request."""
+
+    def __init__(self, storage: S3Storage, key: str, full_key: str) -> None:
+        self._client = storage.client
+        self._retried = partial(storage.retried, "write", key)
+        self._bucket = storage.bucket
+        self._key = full_key
+        self._buffer = bytearray()
+        self._parts: list[CompletedPartTypeDef] = []
+        self._upload_id = ""
+
+    def write(self, data: bytes) -> None:
+        self._buffer += data
+        # Parts double every thousand, so that S3's 10,000 of them hold its largest object.
+        while len(self._buffer) >= (size := _FIRST_PART_BYTES << (len(self._parts) // 1000)):
+            self._send_part(size)
+
+    def finish(self) -> None:
+        if not self._parts:
+            body = bytes(self._buffer)
+            self._retried(lambda: self._client.put_object(Bucket=self._bucket, Key=self._key, Body=body))
+            return
+        if self._buffer:
+            self._send_part(len(self._buffer))
+        try:
+            self._retried(
+                lambda: self._client.complete_multipart_upload(
+                    Bucket=self._bucket,
+                    Key=self._key,
+                    UploadId=self._upload_id,
+                    MultipartUpload={"Parts": self._parts},
+                )
+            )
+        except Missing:  # a try whose reply was lost may have completed it
+            self._retried(lambda: self._client.head_object(Bucket=self._bucket, Key=self._key))
+
+    def abort(self) -> None:
+        if self._upload_id:
+            with suppress(aws.BotoCoreError, aws.ClientError):  # left for the retention sweep
+                self._client.abort_multipart_upload(Bucket=self._bucket, Key=self._key, UploadId=self._upload_id)
+
+    def _send_part(self, size: int) -> None:
+        if not self._upload_id:
+            begin = partial(self._client.create_multipart_upload, Bucket=self._bucket, Key=self._key)
+            self._upload_id = self._retried(begin)["UploadId"]
+        number, body = len(self._parts) + 1, bytes(self._buffer[:size])
+        del self._buffer[:size]
+        reply = self._retried(
+            lambda: self._client.upload_part(
+                Bucket=self._bucket, Key=self._key, UploadId=self._upload_id, PartNumber=number, Body=body
+            )
+        )
+        self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+
+
+class _Reader:
+    """After a broken connection, the next read asks for the rest of the object."""
+
+    def __init__(self, storage: S3Storage, full_key: str, start: int, stop: int | None) -> None:
+        self._get = partial(storage.client.get_object, Bucket=storage.bucket, Key=full_key)
+        self._position = start
+        self._last = "" if stop is None else str(stop - 1)
+        self._body: StreamingBody | None = None
+        self._etag: str | None = None
+
+    def read(self) -> bytes:
+        if self._body is None:
+            ranged = self._position or self._last
+            reply = self._get(Range=f"bytes={self._position}-{self._last}") if ranged else self._get()
+            if self._etag not in (None, reply["ETag"]):
+                raise StorageFailed(f"{self._get.keywords['Key']} was replaced while it was being read")
+            self._body, self._etag = reply["Body"], reply["ETag"]
+        try:
+            chunk = self._body.read(CHUNK_BYTES)
+        except _CONNECTION_ERRORS:
+            self.close()
+            raise
+        self._position += len(chunk)
+        return chunk
+
+    def close(self) -> None:
+        if self._body is not None:
+            self._body.close()
+            self._body = None
+
+
+def _code_of(error: BaseException) -> str:
+    return error.response.get("Error", {}).get("Code", "") if isinstance(error, aws.ClientError) else ""
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, aws.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return status in (429, 500, 502, 503, 504) or _code_of(error) in _TRANSIENT_CODES
+    return isinstance(error, _CONNECTION_ERRORS)
