@@ -1,14 +1,13 @@
 """A Ray of our own, which binds loopback alone, calls nobody, and leaves no process behind."""
 
 import os
+import secrets
 import site
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-
-from muster_service.preflight import lasting_secret
 
 _EXIT_WAIT_S = 3
 
@@ -24,6 +23,7 @@ def isolate(home: Path) -> dict[str, str]:
         lasting_secret(ray_home / "token")
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(ray_home / "token")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray warns about its own calls
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # which would move with HOME
     os.environ |= {
         "HOME": str(ray_home),
@@ -31,6 +31,23 @@ def isolate(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this has Ray use 127.0.0.1 on Linux too
     }
     return {"HOME": real_home}
+
+
+def lasting_secret(file: Path) -> str:
+    """The secret in the file, which is made on first use and is readable by its owner alone."""
+    if not (file.exists() and file.read_text().strip()):
+        with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+            output.write(secrets.token_urlsafe(32))
+    file.chmod(0o600)
+    return file.read_text().strip()
+
+
+def keep_replica_on_loopback() -> None:
+    """Serve opens a gRPC port on every interface in each replica, and has no setting for it."""
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import filelock
@@ -45,15 +44,6 @@ def sole_use_of(home: Home) -> Iterator[None]:
             yield
         finally:
             home.url_file.unlink(missing_ok=True)
-
-
-def lasting_secret(file: Path) -> str:
-    """The secret in the file, which is made on first use and is readable by its owner alone."""
-    if not (file.exists() and file.read_text().strip()):
-        with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
-            output.write(secrets.token_urlsafe(32))
-    file.chmod(0o600)
-    return file.read_text().strip()
 
 
 def free_port(host: str, port: int) -> int:

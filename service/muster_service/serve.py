@@ -35,7 +35,7 @@ def serve(flags: dict[str, Any], *, stop_with_stdin: bool = False) -> None:
 def _start(settings: Settings, stack: ExitStack) -> None:
     home = Home(settings.home)
     stack.enter_context(preflight.sole_use_of(home))
-    token = settings.token or SecretStr(preflight.lasting_secret(home.token_file))
+    token = settings.token or SecretStr(embedded.lasting_secret(home.token_file))
     settings.port = preflight.free_port(settings.host, settings.port)
     for secret in ("MUSTER_TOKEN", "MUSTER_DATABASE"):
         os.environ.pop(secret, None)  # or every rank would inherit it

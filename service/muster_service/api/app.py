@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
+from muster_service import embedded
 from muster_service.api import jobs, openapi, outputs, status, submitting
 from muster_service.api.auth import RequireToken
 from muster_service.api.backend import Backend
@@ -55,6 +56,8 @@ class Api:
     def __init__(self, deployment: Deployment) -> None:
         os.environ.update(deployment.environment)
         self._deployment = deployment
+        if not deployment.settings.ray_address:
+            embedded.keep_replica_on_loopback()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._deployment)

@@ -1,0 +1,195 @@
+"""Runs the same mixed jobs twice, undisturbed and then while things are killed at random, and compares.
+
+The cluster is a head and two nodes on this machine, with PostgreSQL and MinIO. The seed fixes the jobs,
+and the order and spacing of the kills; what each kill happens to hit still depends on timing.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import psycopg
+import torch
+import torchvision
+from safetensors.torch import save_file
+
+from tests.support.jobs import numbers_table, scripted
+from tests.support.ray_cluster import RayCluster
+from tests.support.servers import minio_server, postgres_server
+from tests.support.service import Service, is_alive, titled
+from tests.support.site import Site, png
+from tests.support.waiting import until
+
+KINDS = {"netcheck": 6, "download": 6, "pipeline": 4, "analyze": 2, "own code": 1, "bad input": 0.5}
+VICTIMS = {"rank": 5, "node": 2, "scheduler": 2, "replica": 2}
+PAUSE_S = (5, 25)
+RANK_TITLES = ("ray::RankActor", "ray::netcheck", "ray::download", "ray::evaluate", "ray::analyze")
+TIMED = ("measurements", "slow_ranks", "samples_per_s", "dataset")
+
+# The database itself records each change to a final state, whoever makes it.
+AUDIT = """
+CREATE TABLE endings (id text);
+CREATE FUNCTION note_ending() RETURNS trigger LANGUAGE plpgsql AS
+    'BEGIN INSERT INTO endings VALUES (NEW.id); RETURN NEW; END';
+CREATE TRIGGER endings AFTER UPDATE ON jobs FOR EACH ROW
+    WHEN (NEW.state IN ('succeeded', 'failed', 'cancelled') OR OLD.finished_at IS NOT NULL)
+    EXECUTE FUNCTION note_ending();
+"""
+
+
+class Workload:
+    def __init__(self, folder, site):
+        def slowly(image):
+            return lambda handler: (time.sleep(0.2), handler.reply(200, image))
+
+        self._folder = Path(folder)
+        self._urls = [site.add("a.png", slowly(png(number))) for number in range(200)] + [f"{site.root}/gone.png"]
+        self._numbers = numbers_table(folder, 160)
+        torch.manual_seed(0)
+        save_file(torchvision.models.squeezenet1_1(num_classes=5).state_dict(), self._folder / "weights")
+
+    def submit(self, client, seed, count):
+        dice, jobs = random.Random(seed), []
+        while len(jobs) < count:
+            [kind] = dice.choices(list(KINDS), list(KINDS.values()))
+            options = {"workers": dice.choice([1, 2, 2]), "priority": dice.choice([0, 0, 1]), "max_attempts": 100}
+            match kind:
+                case "netcheck":
+                    jobs.append(client.netcheck(sizes=[4096], iterations=dice.randint(1, 300), **options))
+                case "analyze":
+                    model = dice.choice(["resnet18", "squeezenet1_0", "mobilenet_v2"])
+                    jobs.append(client.analyze(f"torchvision:{model}", **options))
+                case "own code":
+                    jobs.append(client.evaluate(**scripted(self._numbers, pause_s=0.02), **options))
+                case "bad input":
+                    jobs.append(client.download("/no/such.csv", **options))
+                case _:
+                    jobs.append(client.download(self._manifest(dice), shard_size=5, **options))
+            if kind == "pipeline" and len(jobs) < count:
+                model = {"weights": self._folder / "weights", "model_args": {"num_classes": 5}, "batch_size": 1}
+                task = "image-classification"
+                jobs.append(client.evaluate("torchvision:squeezenet1_1", task, jobs[-1], **model, **options))
+        return jobs
+
+    def _manifest(self, dice):
+        path = self._folder / f"{dice.getrandbits(64)}.csv"
+        urls = dice.sample(self._urls, dice.randint(20, 40))
+        path.write_text("url,label\n" + "".join(f"{url},{dice.randrange(5)}\n" for url in urls))
+        return path
+
+
+class Killer:
+    def __init__(self, cluster, seed):
+        self.kills = Counter()
+        self.nodes = [cluster.add_node(num_cpus=cpus) for cpus in (2, 1)]
+        self._cluster = cluster
+        self._dice = random.Random(seed)
+
+    def pause_s(self):
+        return self._dice.uniform(*PAUSE_S)
+
+    def strike(self):
+        [victim] = self._dice.choices(list(VICTIMS), list(VICTIMS.values()))
+        which = self._dice.random()
+        if victim == "node":
+            place = int(which * 2)
+            self._cluster.remove_node(self.nodes[place])
+            self.nodes[place] = self._cluster.add_node(num_cpus=2 - place)
+        else:
+            prefixes = {"rank": RANK_TITLES, "scheduler": "ray::Scheduler", "replica": "ray::ServeReplica"}
+            found = titled(self._cluster.processes(), prefixes[victim])
+            if not found:
+                return
+            with suppress(psutil.NoSuchProcess):
+                found[int(which * len(found))].kill()
+        self.kills[victim] += 1
+
+
+def answer(job, folder):
+    """All of a job's outcome that does not depend on the clock or on its id. Saving checks each hash."""
+    job.save_artifacts(Path(folder, job.id))
+    result = {name: value for name, value in (job.info.result or {}).items() if name not in TIMED}
+    artifacts = {
+        each.name: None if each.name.endswith(("json", "logs.txt")) else each.sha256 for each in job.artifacts()
+    }
+    return job.state, job.error and job.error.code, result, artifacts
+
+
+def run(jobs, killer, seen):
+    started = time.monotonic()
+    strike_at = started + (killer.pause_s() if killer else float("inf"))
+    for job in jobs:
+        while not job.refresh().state.ended:
+            assert time.monotonic() - started < 7200, f"{job} never ended: {job.waiting_reason}"
+            seen()
+            if time.monotonic() >= strike_at:
+                killer.strike()
+                strike_at = time.monotonic() + killer.pause_s()
+            time.sleep(0.5)
+    return time.monotonic() - started
+
+
+def settles(condition):
+    with suppress(AssertionError):
+        return bool(until(condition, timeout=60, pause=0.5))
+    return False
+
+
+def main(seed, count):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        postgres, minio = stack.enter_context(postgres_server()), stack.enter_context(minio_server())
+        workload, cluster = Workload(folder, stack.enter_context(Site())), stack.enter_context(RayCluster())
+        killer, database = Killer(cluster, seed), postgres.url(postgres.new_database())
+        flags = ["--ray-address", cluster.address, "--database", database, "--store", f"s3://{minio.new_bucket()}"]
+        environment = minio.environment | cluster.environment | {"MUSTER_REPLICAS": "2", "MUSTER_WARM_IDLE_S": "20"}
+        service = stack.enter_context(Service(folder, *flags, **environment))
+        sql = stack.enter_context(psycopg.connect(database, autocommit=True))
+        sql.execute(AUDIT)
+        processes = set()
+
+        def note_processes():  # as they come, since those of a killed node are no longer its children
+            processes.update(cluster.processes())
+
+        calm = workload.submit(service.client, seed, count)
+        print(f"Undisturbed: {run(calm, None, note_processes):.0f} s, {dict(Counter(job.kind for job in calm))}")
+        stormy = workload.submit(service.client, seed, count)
+        print(f"Disturbed: {run(stormy, killer, note_processes):.0f} s, kills {dict(killer.kills)}")
+        reused = sum(" reused: " in line for job in stormy for line in job.logs().splitlines())
+        print(f"Attempts {dict(sorted(Counter(job.attempt for job in stormy).items()))}, {reused} units reused")
+        print(f"States {dict(Counter(str(job.state) for job in stormy))}")
+
+        differing = [b for a, b in zip(calm, stormy, strict=True) if answer(a, folder) != answer(b, folder)]
+        for job in differing:
+            print(f"{job} differs: {job.error}")
+        ids = Counter(job.id for job in calm + stormy)
+        checks = {
+            "every kind of victim was hit, and jobs felt it": len(killer.kills) == len(VICTIMS) and reused > 0,
+            "no job is lost or doubled": Counter(job.id for job in service.client.jobs(limit=None)) == ids,
+            "each job was published once": Counter(row[0] for row in sql.execute("SELECT id FROM endings")) == ids,
+            "every result and artifact equals the undisturbed run's": not differing,
+            "once idle, no rank or placement group is left": settles(
+                lambda: "RankActor" not in cluster.actors() and not cluster.placement_groups()
+            ),
+        }
+        service.stop()
+        ours = (*RANK_TITLES, "ray::Scheduler", "ray::Serve", "ray::Proxy")
+        checks["once stopped, no actor is left"] = settles(lambda: not cluster.actors())
+        checks["nor any process"] = settles(lambda: not titled(filter(is_alive, processes), ours))
+    for name, holds in checks.items():
+        print(f"{'ok    ' if holds else 'FAILED'} {name}")
+    return all(checks.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=200)
+    arguments = parser.parse_args()
+    sys.exit(not main(arguments.seed, arguments.jobs))

@@ -1,0 +1,76 @@
+"""Submit-to-result for one all-reduce on two ranks: Muster beside torchrun and the Ray Jobs API, one at a time."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+from tests.support.jobs import QUICK
+from tests.support.ray_cluster import RayCluster
+from tests.support.servers import free_port
+from tests.support.service import Service
+from tests.support.waiting import until
+
+PEERS = Path(__file__).with_name("peers")
+TARGET = 40
+
+
+def timed(action, runs):
+    seconds = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        action()
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+def torchrun():
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
+    subprocess.run([*command, PEERS / "all_reduce_torchrun.py"], check=True, capture_output=True)
+
+
+def time_ray_jobs(runs):
+    with RayCluster(dashboard=True) as cluster:
+        cluster.add_node(num_cpus=2)
+        token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
+        api = httpx.Client(base_url=f"{cluster.dashboard_url}/api/jobs/", headers=token, timeout=60)
+
+        def job():
+            entrypoint = f"{sys.executable} {PEERS / 'all_reduce_ray_job.py'}"
+            job_id = api.post("", json={"entrypoint": entrypoint}).raise_for_status().json()["submission_id"]
+            until(lambda: api.get(job_id).json()["status"] not in ("PENDING", "RUNNING"), pause=0.1)
+            assert api.get(job_id).json()["status"] == "SUCCEEDED", api.get(f"{job_id}/logs").text
+
+        job()
+        return timed(job, runs)
+
+
+def time_muster(runs):
+    with tempfile.TemporaryDirectory() as folder, Service(folder, "--cpus", 2) as service:
+
+        def job():
+            assert service.client.netcheck(**QUICK, workers=2).wait().result.correct
+
+        return timed(job, 1), timed(job, runs)
+
+
+def main():
+    torchrun()  # fills the page cache
+    peers = {"torchrun": timed(torchrun, 5), "Ray Jobs API": time_ray_jobs(5)}
+    cold, warm = time_muster(200)
+    print(f"{'':14}{'runs':>5}{'median':>10}{'slowest':>10}{'x warm':>8}")
+    for name, seconds in (peers | {"Muster, cold": cold, "Muster, warm": warm}).items():
+        median = statistics.median(seconds)
+        print(f"{name:14}{len(seconds):5}{median:9.3f}s{max(seconds):9.3f}s{median / statistics.median(warm):8.0f}")
+    ratio = min(map(statistics.median, peers.values())) / statistics.median(warm)
+    print(f"A warm job is {ratio:.0f} times as fast as the faster peer; the target is {TARGET}.")
+    return ratio >= TARGET
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

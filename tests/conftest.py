@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tests.support  # noqa: F401 (it switches off every call to the outside)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Fixtures import what they need, so that the GPU tests run where only torch is installed.
+
+
+@pytest.fixture(scope="session")
+def moto():
+    from tests.support.servers import moto_server
+
+    with moto_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio():
+    from tests.support.servers import minio_server
+
+    with minio_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support.servers import postgres_server
+
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def site():
+    from tests.support.site import Site
+
+    with Site() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    from tests.support.ranks import Ranks
+
+    gang = Ranks(tmp_path_factory.mktemp("store"))
+    yield gang
+    gang.close()

@@ -1,0 +1,66 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.support.jobs import MODELS, numbers_table
+from tests.support.service import MUSTER
+
+
+def test_a_download_from_submit_to_delete(service, site, tmp_path):
+    (tmp_path / "urls.txt").write_text(site.add("a.png", b"image") + "\n")
+    ran = service.cli(
+        "download", "urls.txt", "-n", 1, "--name", "[red]mine", "--label", "test=cli", "--json", cwd=tmp_path
+    )
+    job = json.loads(ran.stdout)
+    assert (ran.returncode, job["state"], job["result"]["succeeded"]) == (0, "succeeded", 1)
+    [_, row] = service.cli("jobs", "--label", "test=cli").stdout.splitlines()
+    assert (row.split()[:3], row.split()[-1]) == ([job["id"], "download", "succeeded"], "[red]mine")
+    assert f"job://{job['id']}" in service.cli("show", job["id"]).stdout
+    assert "[rank 0] Unit 0 done" in service.cli("logs", job["id"], "--follow").stdout
+    assert service.cli("get", job["id"], "*.tar", "-o", "out", cwd=tmp_path).stdout == "out/00000.tar\n"
+    assert b"image" in (tmp_path / "out/00000.tar").read_bytes()
+    assert json.loads(service.cli("retry", job["id"], "--json").stdout)["retry_of"] == job["id"]
+    assert [service.cli("delete", job["id"]).returncode for _ in range(2)] == [0, 2]
+
+
+def test_analyze_and_evaluate_print_their_results(service, tmp_path):
+    flags = ["--code", "nets.py", "--input", "2x1x8x8", "--model-arg", "channels=1"]
+    analyzed = service.cli("analyze", "python:nets:cnn", *flags, cwd=MODELS).stdout
+    assert ["macs", f"{2 * (36 * 4 * 9 + 112):,}"] in [line.split() for line in analyzed.splitlines()]
+    flags = ["--task", "text-classification", "--data", numbers_table(tmp_path, 20), "--code", MODELS, "-n", 1]
+    evaluated = service.cli("evaluate", "python:scripted:Scripted", *flags).stdout
+    assert ["metrics.accuracy", "0.9"] in [line.split() for line in evaluated.splitlines()]
+
+
+def test_a_job_file_can_be_rehearsed_detached_and_cancelled(service, tmp_path):
+    (tmp_path / "job.yaml").write_text("kind: netcheck\nparams: {}\nresources: {workers: 999}\n")
+    assert "999 x (1 CPU)" in service.cli("submit", tmp_path / "job.yaml", "--dry-run").stdout
+    job_id = service.cli("submit", tmp_path / "job.yaml", "--detach").stdout.strip()
+    assert "1 queued" in service.cli("cluster").stdout
+    assert service.cli("cancel", job_id).stdout == f"{job_id} cancelled\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["netcheck", "-n", 1, "--size", 4], 0, "succeeded"),
+        (["download", "/no/such.csv", "-n", 1], 1, "bad_input on rank 0: Cannot read /no/such.csv"),
+        (["analyze", "resnet50"], 2, "did you mean 'torchvision:resnet50'?"),
+        (["analyze", "timm:x", "--set", "prority=1"], 2, "prority"),
+        (["submit", "/no/such.yaml"], 2, "/no/such.yaml"),
+        (["show"], 2, "Missing argument"),
+    ],
+)
+def test_exit_statuses(service, arguments, status, words):
+    ran = service.cli(*arguments)
+    assert ran.returncode == status
+    assert words in ran.stdout + ran.stderr
+    assert "Traceback" not in ran.stdout + ran.stderr
+
+
+def test_without_a_server_it_says_what_to_do(monkeypatch):
+    monkeypatch.setenv("MUSTER_URL", "http://127.0.0.1:1")
+    ran = subprocess.run([*MUSTER, "jobs"], capture_output=True, text=True, check=False)
+    assert ran.returncode == 2
+    assert "Is `muster serve` running there?" in ran.stderr

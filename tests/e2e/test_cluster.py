@@ -1,0 +1,119 @@
+"""`--ray-address`, on a head and two nodes. Each node has a CPU; one also has a second, and two logical GPUs."""
+
+import signal
+
+import pytest
+
+from tests.support.jobs import ENDLESS, QUICK, HeldJob, running, waits_because
+from tests.support.ray_cluster import RayCluster
+from tests.support.service import Service, is_alive, titled
+from tests.support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with RayCluster() as cluster:
+        cluster.small = cluster.add_node(num_cpus=1)
+        cluster.large = cluster.add_node(num_cpus=2, num_gpus=2, resources={"accelerator_type:L4": 1})
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared(postgres, minio):
+    """The flags and variables of a service on this module's database and store."""
+    flags = ["--database", postgres.url(postgres.new_database()), "--store", f"s3://{minio.new_bucket()}"]
+    return flags, minio.environment | {"MUSTER_LEASE_S": "6"}
+
+
+@pytest.fixture(scope="module")
+def joined(cluster, shared, tmp_path_factory):
+    flags, environment = shared
+    folder = tmp_path_factory.mktemp("joined")
+    with Service(folder, "--ray-address", cluster.address, *flags, **environment, **cluster.environment) as service:
+        yield service
+
+
+@pytest.fixture
+def client(joined):
+    yield joined.client
+    if joined.process.poll() is None:
+        joined.cancel_all()
+
+
+def pending(cluster):
+    return [list(group["bundles"].values()) for group in cluster.placement_groups() if group["state"] == "PENDING"]
+
+
+def test_a_gang_spans_nodes_only_when_it_must(client, cluster):
+    job = running(client.netcheck(sizes=[4], iterations=1000, workers=3, gpus_per_worker=0))
+    assert sorted(rank.node for rank in job.ranks) == sorted([cluster.small, cluster.large, cluster.large])
+    assert job.wait().result.correct
+
+
+def test_each_rank_gets_its_own_gpu_and_sees_its_neighbours(client, cluster):
+    job = running(client.netcheck(**ENDLESS, accelerator_type="L4", memory_gb_per_worker=0.5))
+    assert [(rank.node, rank.gpus) for rank in job.ranks] == [(cluster.large, ["0"]), (cluster.large, ["1"])]
+    used = client.cluster().used
+    assert (used.gpus, used.memory_gb) == (2, 1)
+    until(lambda: "on the CPU, not cuda:1" in job.logs(rank=1))
+
+
+def test_an_impossible_shape_is_demand_and_starts_when_a_node_arrives(client, cluster):
+    cancelled = client.netcheck(workers=1, gpus_per_worker=8)
+    job = client.netcheck(**QUICK, workers=1, accelerator_type="H100")
+    waits_because(job, "no H100 node")
+    until(lambda: len(pending(cluster)) == 2)
+    assert [{"CPU": 1, "GPU": 8}] in pending(cluster)
+    cancelled.cancel()
+    until(lambda: len(pending(cluster)) == 1)
+    node = cluster.add_node(num_cpus=1, num_gpus=1, resources={"accelerator_type:H100": 1})
+    assert (job.wait().attempt, pending(cluster)) == (1, [])
+    cluster.remove_node(node)
+    until(lambda: len(client.cluster().nodes) == 3 and not client.cluster().warm_gangs)
+
+
+def test_other_work_on_the_cluster_delays_a_job_and_costs_no_attempt(client, cluster):
+    cluster.occupy([{"CPU": 2}])
+    job = client.netcheck(**QUICK, workers=1, cpus_per_worker=2)
+    waits_because(job, "other work")
+    cluster.occupy([])
+    assert job.wait().attempt == 1
+
+
+def test_a_lost_node_leads_to_a_new_attempt_elsewhere(client, cluster, tmp_path):
+    held = HeldJob(client, tmp_path, workers=1, gpus_per_worker=0)
+    [rank] = held.wait_until_held().ranks
+    assert rank.node == cluster.small
+    cluster.remove_node(rank.node)
+    until(lambda: not is_alive(rank.pid))
+    held.release()
+    held.assert_finished_once()
+    assert held.job.attempt == 2
+    assert "its node is gone" in held.job.logs()
+
+
+def test_a_scheduler_that_wakes_after_its_lease_cannot_publish(client, cluster, shared, tmp_path):
+    held = HeldJob(client, tmp_path, workers=1, gpus_per_worker=0)
+    [stale_rank] = held.wait_until_held().ranks
+    flags, environment = shared
+    with Service(tmp_path, "--cpus", 1, *flags, **environment) as other:
+        [scheduler] = titled(cluster.processes(), "ray::Scheduler")
+        scheduler.send_signal(signal.SIGSTOP)
+        try:
+            job = other.client.job(held.job.id)
+            until(lambda: job.refresh().attempt == 2)
+            held.release()  # now both attempts finish the work
+            published = job.wait().info, job.artifacts(), job.logs()
+        finally:
+            scheduler.send_signal(signal.SIGCONT)
+    until(lambda: not is_alive(stale_rank.pid) and client.cluster().used.cpus == 0)
+    assert (held.job.refresh().info, held.job.artifacts(), held.job.logs()) == published
+    assert held.job.result.metrics["accuracy"] == 86 / 96
+    assert all("/attempts/2/" in artifact.uri for artifact in held.job.artifacts())
+
+
+def test_stopping_leaves_the_cluster_as_it_was(joined, cluster):
+    running(joined.client.netcheck(**ENDLESS, workers=1))
+    joined.client.netcheck(workers=99)
+    assert joined.stop() == 0
+    until(lambda: (cluster.actors(), cluster.placement_groups()) == ([], []))

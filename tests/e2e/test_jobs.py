@@ -1,0 +1,106 @@
+"""The three jobs on real input, through HTTP, on both kinds of store."""
+
+import hashlib
+import io
+import json
+import time
+
+import httpx
+import pyarrow.parquet as pq
+import pytest
+import webdataset
+
+from tests.support.jobs import MODELS, QUICK, HeldJob
+from tests.support.needs import hub_model, missing, public_data
+from tests.support.site import png
+from tests.support.waiting import until
+
+
+@pytest.fixture(params=["service", "s3_service"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_resnet50_is_counted_exactly(either):
+    reply = either.http.post("/v1/jobs", json={"kind": "analyze", "params": {"model": "torchvision:resnet50"}})
+    assert reply.status_code == 201
+    job = until(
+        lambda: (seen := either.http.get(reply.headers["location"] + "?wait=60").json())["finished_at"] and seen
+    )
+    result = job["result"]
+    assert (result["macs"], result["flops"], result["parameters"]["total"]) == (
+        4_089_184_256,
+        8_178_368_512,
+        25_557_032,
+    )
+    assert (job["state"], job["attempt"], job["resources"]["workers"]) == ("succeeded", 1, 1)
+
+    path = f"/v1/jobs/{job['id']}/artifacts"
+    artifacts = {each["name"]: each for each in either.http.get(path).json()["artifacts"]}
+    assert set(artifacts) == {"modules.parquet", "flop_table.txt", "flop_tree.txt", "result.json", "logs.txt"}
+    reply = either.http.get(f"{path}/result.json")
+    if artifacts["result.json"]["uri"].startswith("s3://"):
+        assert reply.status_code == 307
+        reply = httpx.get(reply.headers["location"])
+    assert reply.json() == result
+    assert hashlib.sha256(reply.content).hexdigest() == artifacts["result.json"]["sha256"]
+
+
+def test_distilbert_gets_794_of_872_on_one_rank_and_on_two(either):
+    model = hub_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    data = public_data("sst2/dev.tsv")
+    columns = {"input": "text_a", "label": "label"}
+    jobs = [either.client.evaluate(model, "text-classification", data, columns=columns, workers=n) for n in (1, 2)]
+    one, two = (job.wait().result for job in jobs)
+    assert (one.samples, one.metrics["accuracy"]) == (872, 794 / 872)
+    published = {"macro_f1": 0.91043, "roc_auc": 0.97175, "log_loss": 0.39020}
+    assert {name: one.metrics[name] for name in published} == pytest.approx(published, abs=1e-5)
+    assert (one.metrics, one.predictions_sha256) == (two.metrics, two.predictions_sha256)
+    assert all(" done: " in jobs[1].logs(rank=rank) for rank in (0, 1))
+
+    again = either.client.evaluate(model, "text-classification", data, limit=4, workers=2).wait()
+    assert "was already loaded" in again.logs()
+
+
+def test_webdataset_reads_a_download_and_an_evaluation_waits_for_it(either, site, tmp_path):
+    images = [png(number, (2000, 2000) if number == 7 else (8, 8)) for number in range(30)]  # one takes several parts
+    urls = [site.add(f"{number}.png", image) for number, image in enumerate(images)]
+    manifest = "url,label\n" + "".join(f"{url},{number % 7}\n" for number, url in enumerate(urls))
+    (tmp_path / "urls.csv").write_text(manifest)
+    source = tmp_path / "urls.csv"
+    if hasattr(either, "s3"):
+        bucket = either.s3.new_bucket()
+        either.s3.client().put_object(Bucket=bucket, Key="my lists/urls.csv", Body=manifest)
+        source = f"s3://{bucket}/my lists/urls.csv"
+
+    shards = either.client.download(source, shard_size=8, workers=2)
+    scores = either.client.evaluate(
+        "python:nets:cnn", "image-classification", shards, code=MODELS / "nets.py", batch_size=2, workers=2
+    )
+    assert shards.id in scores.waiting_reason or shards.refresh().state == "succeeded"
+
+    saved = shards.wait().save_artifacts(tmp_path / "out")
+    samples = list(webdataset.WebDataset([str(path) for path in saved if path.suffix == ".tar"], shardshuffle=False))
+    assert [sample["png"] for sample in samples] == images
+    assert [json.loads(sample["json"])["url"] for sample in samples] == urls
+    assert (shards.progress.done, shards.progress.total, shards.result.shards) == (30, 30, 4)
+    predictions = pq.read_table(io.BytesIO(scores.wait().read_artifact("predictions.parquet")))
+    assert predictions["label"].to_pylist() == [number % 7 for number in range(30)]
+    assert predictions["sample"].to_pylist() == [sample["__key__"] for sample in samples]
+
+
+def test_a_job_outlasts_ten_seconds_without_its_database(s3_service, tmp_path):
+    proxy = s3_service.database_proxy or missing("PostgreSQL is not installed")
+    held = HeldJob(s3_service.client, tmp_path, workers=1)
+    held.wait_until_held()
+    with proxy.outage():
+        held.release()
+        started = time.monotonic()
+        while time.monotonic() - started < 10:
+            refused = s3_service.http.post("/v1/jobs", json={"kind": "netcheck", "params": QUICK, "name": "refused"})
+            assert (refused.status_code, refused.headers["content-type"]) == (503, "application/problem+json")
+            assert [s3_service.http.get(probe).status_code for probe in ("/readyz", "/healthz")] == [503, 200]
+            time.sleep(0.5)
+    held.assert_finished_once()
+    assert held.job.attempt == 1
+    assert "refused" not in [job.name for job in s3_service.client.jobs()]

@@ -1,0 +1,113 @@
+"""Starting, stopping and killing `muster serve`."""
+
+import ipaddress
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.jobs import ENDLESS, QUICK, HeldJob, running, waits_because
+from tests.support.needs import program
+from tests.support.service import MUSTER, Service, is_alive
+from tests.support.waiting import until
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
+    trace = tmp_path / "trace"
+    # With -D the service, not strace, is our child.
+    calls = "trace=connect,bind,sendto,sendmmsg"
+    strace = [program("strace"), "-D", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(trace)]
+    with Service(tmp_path, "--cpus", 2, wrapper=strace, MUSTER_WARM_IDLE_S="2") as service:
+        dashboard = re.search(r"Dashboard +(\S+)", service.output.read_text())[1]
+        assert "Ray Dashboard" in httpx.get(dashboard).text
+        assert httpx.get(f"{dashboard}/api/jobs/").status_code == 401
+        assert service.url in service.output.read_text()
+
+        service.client.netcheck(**QUICK, workers=2).wait()
+        until(lambda: service.client.cluster().warm_gangs)
+        until(lambda: not service.client.cluster().warm_gangs)
+        running(service.client.netcheck(**ENDLESS, workers=2))
+        processes, listening = service.processes(), []
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                listening += [each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"]
+        assert len(listening) > 10
+        assert all(map(is_loopback, listening))
+
+        assert service.stop(signal.SIGINT) == 0
+        assert not any(map(is_alive, processes))
+        assert service.home.url() is None
+    addresses = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text())
+    assert len(addresses) > 50
+    assert {address for address in addresses if not is_loopback(address)} == set()
+
+
+def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
+    with Service(tmp_path, "--cpus", 1) as service:
+        client = service.client
+        ended = client.download(urls=["not a url"], max_failure_rate=1).wait()
+        held = HeldJob(client, tmp_path, workers=1, max_attempts=2)
+        held.wait_until_held()
+        queued = client.netcheck(**QUICK, workers=1)
+        waits_because(queued, "waiting for running jobs")
+
+        assert service.stop(signal.SIGTERM) == 0  # costs no attempt, so one is left for the kill
+        service.start()
+        until(lambda: "Unit 2 reused" in held.job.logs(), pause=0.2)
+        service.kill()
+        held.release()
+        service.start()
+
+        assert [job.id for job in service.client.jobs()] == [queued.id, held.job.id, ended.id]
+        held.assert_finished_once()
+        assert (held.job.attempt, queued.wait().attempt) == (3, 1)
+        assert "Unit 0 done" in ended.logs()
+        assert ended.read_artifact("logs.txt").decode() == ended.logs()
+        for words in ("Unit 0 done", "attempt 1 ended. The service is stopping", "attempt 2 ended. Lost the scheduler"):
+            assert words in held.job.logs()
+
+        processes = service.processes()
+        service.stop(signal.SIGKILL)
+        until(lambda: not any(map(is_alive, processes)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "words"),
+    [
+        (["--home", "{home}"], {}, "already runs from"),
+        (["--port", "{port}"], {}, "Address already in use"),
+        (["--store", "gs://bucket"], {}, "--store: must be a folder or s3://"),
+        (["--store", "/dev/null/store"], {}, "Cannot write /dev/null/store"),
+        (["--database", "mysql://127.0.0.1/x"], {}, "postgresql://"),
+        (["--database", "postgresql://me:hunter2@127.0.0.1:1/x"], {}, "The database is unavailable"),
+        ([], {"MUSTER_ALLOW_NETWORKS": "10.0.0.0/8, intranet"}, "MUSTER_ALLOW_NETWORKS"),
+    ],
+)
+def test_a_mistake_at_start_up_is_named(service, tmp_path, flags, environment, words):
+    flags = [flag.format(home=service.home.path, port=httpx.URL(service.url).port) for flag in flags]
+    environment = os.environ | {"MUSTER_HOME": str(tmp_path), "MUSTER_PORT": "0"} | environment
+    ran = subprocess.run([*MUSTER, "serve", *flags], env=environment, capture_output=True, text=True, timeout=60)
+    assert ran.returncode == 2
+    assert words in ran.stderr
+    assert not re.search("Traceback|hunter2", ran.stderr)
+    assert service.home.url() == service.url
+
+
+def test_the_demo_learns_to_read_digits(tmp_path):
+    demo = Path(__file__).parents[2] / "examples/digits/demo.py"
+    printed = subprocess.run([sys.executable, demo, tmp_path], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert f"{64 * 16 * 9 + 64 * 32 * 16 * 9 + 512 * 10:,} MACs" in printed
+    assert float(re.search(r"597 samples on 2 ranks: accuracy ([\d.]+)", printed)[1]) > 0.9
+    assert not (tmp_path / "home/url").exists()

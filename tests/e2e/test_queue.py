@@ -1,0 +1,84 @@
+import os
+import signal
+
+import pytest
+
+import muster
+from tests.support.jobs import ENDLESS, QUICK, numbers_table, running, scripted, waits_because
+from tests.support.service import is_alive
+from tests.support.waiting import until
+
+
+def warm_shapes(client):
+    return [(gang.resources.workers, gang.resources.cpus_per_worker) for gang in client.cluster().warm_gangs]
+
+
+def test_jobs_start_by_priority_then_age(client):
+    whole = {"workers": 1, "cpus_per_worker": 4}
+    blocker = running(client.netcheck(**ENDLESS, **whole))
+    jobs = [client.netcheck(**QUICK, **whole, priority=priority) for priority in (0, -1, 5, 0, 5)]
+    waits_because(jobs[0], "waiting for running jobs")
+    cluster = client.cluster()
+    assert (cluster.queue_length, cluster.running, cluster.used.cpus, cluster.free.cpus) == (5, 1, 4, 0)
+    blocker.cancel()
+    assert sorted(range(5), key=lambda place: jobs[place].wait().info.started_at) == [2, 4, 0, 3, 1]
+
+
+def test_small_jobs_pass_a_large_one_but_cannot_starve_it(client):
+    blocker = running(client.netcheck(**ENDLESS, workers=1))
+    large = client.netcheck(**QUICK, workers=1, cpus_per_worker=4)
+    client.netcheck(**QUICK, workers=1).wait()
+
+    def a_small_job_is_held():
+        small = client.netcheck(**QUICK, workers=1)
+        until(lambda: small.refresh().state.ended or large.id in (small.waiting_reason or ""))
+        return not small.state.ended and small
+
+    held = until(a_small_job_is_held)
+    assert large.refresh().state == "queued"
+    blocker.cancel()
+    assert large.wait().info.finished_at <= held.wait().info.started_at
+
+
+def test_a_job_that_can_never_fit_says_so_blocks_nobody_and_holds_nothing(client):
+    greedy = client.netcheck(workers=64, gpus_per_worker=8, priority=100)
+    waits_because(greedy, "cannot fit")
+    assert "GPU" in greedy.waiting_reason
+    assert client.netcheck(**QUICK, workers=1).wait().result.correct
+    assert greedy.cancel().state == greedy.cancel().state == "cancelled"
+    until(lambda: (client.cluster().queue_length, client.cluster().used.cpus) == (0, 0))
+
+
+def test_a_pipeline_runs_in_order_and_a_cancelled_parent_ends_it(client):
+    first = client.netcheck(**QUICK, workers=1)
+    second = client.netcheck(**ENDLESS, workers=1, after=[first])
+    third = client.netcheck(**QUICK, workers=1, after=second)
+    fourth = client.download(f"{third.uri}/result.json")
+    assert running(second).info.started_at >= first.refresh().info.finished_at
+    waits_because(third, second.id)
+    second.cancel()
+    with pytest.raises(muster.JobFailed, match=f"needs job {second.id}, which was cancelled") as failed:
+        fourth.wait()
+    assert failed.value.error.code == third.refresh().error.code == "dependency_failed"
+
+
+def test_a_warm_gang_is_reused_and_its_death_costs_no_attempt(client):
+    shape = {"workers": 1, "cpus_per_worker": 1.5}
+    client.netcheck(**QUICK, **shape).wait()
+    until(lambda: (1, 1.5) in warm_shapes(client))
+    ranks = []
+    for _ in range(2):
+        job = running(client.netcheck(sizes=[4], iterations=30_000, **shape))
+        ranks.append(job.ranks)
+        job.wait()
+        until(lambda: (1, 1.5) in warm_shapes(client))
+    assert ranks[0] == ranks[1]
+    os.kill(ranks[0][0].pid, signal.SIGKILL)
+    until(lambda: not is_alive(ranks[0][0].pid))
+    assert client.netcheck(**QUICK, **shape).wait().attempt == 1
+
+
+def test_nothing_of_one_jobs_code_is_seen_by_the_next(client, tmp_path):
+    for _ in range(2):
+        job = client.evaluate(**scripted(numbers_table(tmp_path, 2)), workers=1).wait()
+        assert "[rank 0] built; an earlier job left its mark: False" in job.logs().splitlines()

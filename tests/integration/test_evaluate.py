@@ -1,0 +1,271 @@
+import hashlib
+import io
+import struct
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from tests.support.jobs import MODELS, numbers_table, scripted
+from tests.support.models import nets
+from tests.support.needs import hub_model
+from tests.support.site import png
+
+IMAGES = [png(number, (8 + number % 2, 8)) for number in range(21)]  # of two sizes
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def plain_loop(model, samples):
+    """Each sample's class and probability, one at a time."""
+    with torch.no_grad():
+        best = [model(sample).softmax(-1)[0].max(0) for sample in samples]
+    return [(int(each.indices), pytest.approx(float(each.values), rel=1e-3)) for each in best]
+
+
+def predicted(ended):
+    return [(row["prediction"], row["score"]) for row in ended.rows("predictions.parquet")]
+
+
+def opened(images=IMAGES):
+    return [Image.open(io.BytesIO(image)) for image in images]
+
+
+def image_table(folder, images=IMAGES, label=lambda number: number % 7):
+    (folder / "my images").mkdir()
+    for number, image in enumerate(images):
+        (folder / "my images" / f"{number}.png").write_bytes(image)
+    rows = "".join(f"my images/{number}.png,{label(number)}\n" for number in range(len(images)))
+    (folder / "images.csv").write_text("image,label\n" + rows)
+    return {"task": "image-classification", "data": str(folder / "images.csv")}
+
+
+@pytest.fixture
+def cnn(tmp_path):
+    """Params for a small CNN with saved weights, and what it predicts for IMAGES."""
+    torch.manual_seed(1)
+    model = nets.cnn().eval()
+    save_file(model.state_dict(), tmp_path / "weights")
+    params = {"model": "python:nets:cnn", "code": str(MODELS / "nets.py"), "weights": str(tmp_path / "weights")}
+    tensors = [torchvision.transforms.functional.to_tensor(image)[None] for image in opened()]
+    return params | {"task": "image-classification", "batch_size": 2}, plain_loop(model, tensors), model
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(1001, 32), (10, 4), (100, 3)])
+def test_every_sample_is_scored_once_and_alike_on_any_number_of_ranks(ranks, tmp_path, rows, batch_size):
+    data, results = numbers_table(tmp_path, rows), []
+    for count in (1, 2, 3):
+        journal = tmp_path / f"journal-{count}"
+        ended = ranks.succeed("evaluate", ranks=count, **scripted(data, batch_size, journal=journal))
+        assert Counter(map(int, journal.read_text().split())) == Counter(range(rows))
+        assert sum(ended.done_by_rank) == ended.result["samples"] == rows
+        results.append((ended.result["metrics"], ended.result["predictions_sha256"]))
+    assert results[0] == results[1] == results[2]
+    assert ended.result["metrics"]["accuracy"] == (rows - len(range(0, rows, 10))) / rows
+    table = ended.rows("predictions.parquet")
+    assert [(row["index"], row["label"]) for row in table] == [(number, number % 2) for number in range(rows)]
+    columns = {"index": "q", "label": "q", "prediction": "q", "score": "d"}
+    values = b"".join(struct.pack(f"<{code}", row[name]) for name, code in columns.items() for row in table)
+    assert ended.result["predictions_sha256"] == hashlib.sha256(values).hexdigest()
+
+
+def test_a_later_attempt_keeps_its_plan_and_a_retry_notices_new_data(ranks, tmp_path):
+    journal = tmp_path / "journal"
+    params = scripted(numbers_table(tmp_path, 40), journal=journal)
+    first = ranks.succeed("evaluate", **params)
+    retried = ranks.succeed("evaluate", ranks=2, retry_of=first, **params)
+    numbers_table(tmp_path, 20)
+    again = ranks.succeed("evaluate", job_id=first.id, attempt=2, **params)
+    assert len(journal.read_text().split()) == 40
+    assert len({each.result["predictions_sha256"] for each in (first, retried, again)}) == 1
+    assert ranks.succeed("evaluate", retry_of=first, **params).result["samples"] == 20
+
+
+def test_limit_takes_the_first_samples(ranks, tmp_path):
+    ended = ranks.succeed("evaluate", **scripted(numbers_table(tmp_path, 40)), limit=3)
+    rows = ended.rows("predictions.parquet")
+    assert [(row["label_name"], row["prediction_name"]) for row in rows] == [
+        *(("even", "odd"), ("odd", "odd"), ("even", "even"))
+    ]
+
+
+def test_images_in_a_table_match_a_plain_loop(ranks, tmp_path, cnn):
+    params, expected, _ = cnn
+    assert predicted(ranks.succeed("evaluate", ranks=2, **params | image_table(tmp_path))) == expected
+
+
+def test_a_table_on_the_web_names_its_images_relative_to_itself(ranks, site, cnn):
+    params, expected, _ = cnn
+    table = site.add("set/t.csv", b"file,class\nimages\\a b.png,1\n")
+    site.pages[table.removeprefix(site.root).replace("t.csv", "images/a%20b.png")] = IMAGES[0]
+    assert predicted(ranks.succeed("evaluate", **params, data=table)) == expected[:1]
+
+
+def test_a_downloads_shards_match_a_plain_loop(ranks, site, cnn):
+    params, expected, _ = cnn
+    rows = [f"{site.add('a.png', image)},{number % 7}" for number, image in enumerate(IMAGES)]
+    rows.insert(4, f"{site.root}/gone.png,0")
+    download = ranks.succeed(
+        "download", manifest=site.add("m.csv", "\n".join(["url,label", *rows]).encode()), shard_size=10
+    )
+    ended = ranks.succeed("evaluate", ranks=2, **params, data=download.result["dataset"])
+    assert predicted(ended) == expected
+    assert [row["label"] for row in ended.rows("predictions.parquet")] == [number % 7 for number in range(21)]
+    assert (ended.result["samples"], ended.result["missing_from_source"]) == (21, 1)
+
+
+def test_a_downloads_texts_are_its_files_or_a_column(ranks, site):
+    rows = "".join(f"{site.add('n.txt', str(number).encode())},{number + 1},odd\n" for number in (1, 3))
+    data = ranks.succeed("download", manifest=site.add("m.csv", f"url,next,label\n{rows}".encode())).result["dataset"]
+    assert ranks.succeed("evaluate", **scripted(data)).result["metrics"]["accuracy"] == 1
+    assert ranks.succeed("evaluate", **scripted(data), columns={"input": "next"}).result["metrics"]["accuracy"] == 0
+
+
+def test_unreadable_samples_fail_the_job_by_name_or_are_listed(ranks, tmp_path, cnn):
+    params, expected, _ = cnn
+    images = [IMAGES[0], b"<html>", IMAGES[2][:100], IMAGES[3], IMAGES[4], IMAGES[5]]
+    params |= image_table(tmp_path, images, label=lambda number: "" if number == 4 else 0)
+    (tmp_path / "my images/3.png").unlink()
+    assert "line 3 (my images/1.png)" in ranks.refuse("evaluate", **params)
+    assert "max_skipped" in ranks.refuse("evaluate", **params, max_skipped=3)
+    ended = ranks.succeed("evaluate", **params, max_skipped=4)
+    assert (ended.result["samples"], ended.result["skipped"]) == (2, 4)
+    assert predicted(ended) == [expected[0], expected[5]]
+    reasons = ["not an image", "damaged", "No such file", "no label"]
+    assert all(words in row["reason"] for words, row in zip(reasons, ended.rows("skipped.parquet"), strict=True))
+
+
+def test_grey_palette_and_16_bit_images_reach_a_colour_model_intact(ranks, tmp_path, cnn):
+    grey, files = opened()[0].convert("L"), [io.BytesIO() for _ in range(4)]
+    for image, file in zip(
+        [grey.convert("RGB"), grey, grey.convert("P"), Image.fromarray(np.array(grey, np.uint16) * 257)],
+        files,
+        strict=True,
+    ):
+        image.save(file, "PNG")
+    found = predicted(ranks.succeed("evaluate", **cnn[0] | image_table(tmp_path, [file.getvalue() for file in files])))
+    assert found == [found[0]] * 4
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_checkpoints_load_whole_or_not_at_all_and_never_run_code(ranks, tmp_path, cnn):
+    params, expected, model = cnn
+    params |= image_table(tmp_path)
+    state = model.state_dict()
+    torch.save(
+        {"epoch": 3, "state_dict": {f"module.{name}": value for name, value in state.items()}}, params["weights"]
+    )
+    assert predicted(ranks.succeed("evaluate", **params)) == expected
+    for words, saved in {
+        "no weights that fit 5.bias": {name: value for name, value in state.items() if name != "5.bias"},
+        "no place for: extra": state | {"extra": torch.ones(1)},
+        "size mismatch for 5.bias": state | {"5.bias": torch.ones(1)},
+        "unpickled": state | {"trap": Trap(tmp_path / "sprung")},
+    }.items():
+        torch.save(saved, params["weights"])
+        assert words in ranks.refuse("evaluate", **params)
+    assert not (tmp_path / "sprung").exists()
+    torch.save(state | {"5.bias": torch.full([7], torch.nan)}, params["weights"])
+    assert "NaN" in ranks.refuse("evaluate", "user_code", **params)
+
+
+def test_a_factorys_random_layers_are_reported_and_alike_on_all_ranks(ranks, tmp_path, cnn):
+    params = cnn[0] | image_table(tmp_path) | {"weights": None}
+    one, two = (ranks.succeed("evaluate", ranks=count, **params).result for count in (1, 2))
+    assert one["predictions_sha256"] == two["predictions_sha256"]
+    assert "0.weight, 0.bias, 5.weight, 5.bias randomly initialised" in one["warnings"][0]
+
+
+def test_timm_uses_its_published_weights_preprocessing_and_names(ranks, tmp_path):
+    hub_model("timm/resnet18.a1_in1k")
+    params = {"model": "timm:resnet18.a1_in1k"} | image_table(tmp_path, IMAGES[:3], lambda _: "Goldfish")
+    ended = ranks.succeed("evaluate", **params)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    assert predicted(ended) == plain_loop(model, [transform(image)[None] for image in opened(IMAGES[:3])])
+    assert ended.rows("predictions.parquet")[0]["label"] == 1
+    assert "randomly initialised" in ranks.refuse("evaluate", **params, model_args={"num_classes": 5})
+
+
+def test_torchvision_uses_its_own_preprocessing(ranks, tmp_path):
+    model = torchvision.models.resnet18(num_classes=7).eval()
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    params = {
+        "model": "torchvision:resnet18",
+        "weights": str(tmp_path / "weights.pt"),
+        "model_args": {"num_classes": 7},
+    }
+    transform = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
+    expected = plain_loop(model, [transform(image)[None] for image in opened(IMAGES[:3])])
+    assert predicted(ranks.succeed("evaluate", **params, **image_table(tmp_path, IMAGES[:3]))) == expected
+
+
+def test_a_hugging_face_folder_uses_its_image_processor_and_other_weights(ranks, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.ViTConfig(image_size=32, num_labels=7, initializer_range=1.0, **sizes)
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    models = {name: transformers.ViTForImageClassification(config).eval() for name in ("own", "other")}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    processor.save_pretrained(tmp_path / "own")
+    params = {"model": f"hf:{tmp_path / 'own'}"} | image_table(tmp_path)
+    for name, weights in ("own", None), ("other", str(tmp_path / "other/model.safetensors")):
+        model = models[name]
+        expected = plain_loop(lambda image, m=model: m(**processor(image, return_tensors="pt")).logits, opened())
+        assert predicted(ranks.succeed("evaluate", **params, weights=weights)) == expected
+
+
+def test_texts_of_mixed_length_match_a_plain_loop_and_long_ones_are_counted(ranks, tmp_path):
+    texts = ["a joy", "dull " * 600, "", "not quite as bad as its poster , but close", "fine"]
+    (tmp_path / "t.tsv").write_text("review\tlabel\n" + "".join(f"{text}\tpositive\n" for text in texts))
+    ended = ranks.succeed("evaluate", model=hub_model(SST2), task="text-classification", data=str(tmp_path / "t.tsv"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SST2)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(SST2)
+    expected = plain_loop(lambda text: model(**tokenizer(text, truncation=True, return_tensors="pt")).logits, texts)
+    assert predicted(ended) == expected
+    assert (ended.result["truncated"], ended.result["metrics"]["roc_auc"]) == (1, None)
+
+
+def test_a_hugging_face_model_without_a_head_or_a_tokenizer_is_refused(ranks, tmp_path):
+    config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    params = {"model": f"hf:{tmp_path}", "task": "text-classification", "data": numbers_table(tmp_path, 2)}
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    assert "classifier.bias, classifier.weight" in ranks.refuse("evaluate", **params)
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    assert "tokenizer" in ranks.refuse("evaluate", **params)
+
+
+@pytest.mark.parametrize(
+    ("table", "changes", "words"),
+    [
+        ("text,label\n", {}, "has no samples"),
+        ("text,label\n1,1\n", {"columns": {"input": "txet"}}, "no column 'txet'; did you mean 'text'?"),
+        ("text_a,text_b,label\n1,2,1\n", {}, "several columns that fit ('text_a', 'text_b')"),
+        ("text,label\n1,1\n2,prime\n", {}, "no class 'prime'"),
+        ("text,label\n1,1\n", {"data": "/no/such.csv"}, "/no/such.csv"),
+        ("text,label\n1,1\n", {"model": "timm:resnet18", "code": None, "weights": __file__}, "takes images"),
+    ],
+)
+def test_bad_data_is_named(ranks, tmp_path, table, changes, words):
+    (tmp_path / "t.csv").write_text(table)
+    assert words in ranks.refuse("evaluate", **scripted(str(tmp_path / "t.csv")) | changes)
+
+
+@pytest.mark.parametrize(("fault", "code"), [("raise", "user_code"), ("exit", "user_code"), ("hog", "out_of_memory")])
+def test_a_models_own_fault_keeps_its_traceback(ranks, tmp_path, fault, code):
+    error = ranks.run("evaluate", **scripted(numbers_table(tmp_path, 2), fault=fault)).error
+    assert error.code == code
+    assert "in misbehave" in error.traceback

@@ -1,0 +1,50 @@
+"""These need a GPU, and no Ray."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchvision
+import transformers
+
+from tests.support.site import png
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+
+
+def test_a_gpu_rank_forms_an_nccl_group_for_each_job(ranks):
+    for _ in range(3):
+        assert ranks.succeed("netcheck", device="cuda:0", sizes=[2**20]).result["correct"]
+        assert "cuda:nccl" in dist.get_backend_config()
+
+
+def resnet(folder):
+    torch.save(torchvision.models.resnet18(num_classes=7).state_dict(), folder / "weights")
+    for number in range(40):
+        (folder / f"{number}.png").write_bytes(png(number))
+    (folder / "data.csv").write_text("image,label\n" + "".join(f"{n}.png,{n % 7}\n" for n in range(40)))
+    model = {"model": "torchvision:resnet18", "weights": str(folder / "weights"), "model_args": {"num_classes": 7}}
+    return model | {"task": "image-classification"}
+
+
+def bert(folder):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=2)).save_pretrained(folder)
+    rows = "".join(f"{' '.join(words[5 + n % 8 :] * (1 + n // 8))},{n % 2}\n" for n in range(40))
+    (folder / "data.csv").write_text("text,label\n" + rows)
+    return {"model": f"hf:{folder}", "task": "text-classification"}
+
+
+@pytest.mark.parametrize("make", [resnet, bert])
+def test_evaluation_on_a_gpu_repeats_itself_and_agrees_with_the_cpu(ranks, tmp_path, make):
+    torch.manual_seed(0)
+    params = make(tmp_path) | {"data": str(tmp_path / "data.csv")}
+
+    def scores(**options):
+        return [row["score"] for row in ranks.succeed("evaluate", **params, **options).rows("predictions.parquet")]
+
+    torch.cuda.reset_peak_memory_stats()
+    on_cpu, on_gpu = scores(), scores(device="cuda:0")
+    assert torch.cuda.max_memory_allocated() > 10**7
+    assert on_gpu == scores(device="cuda:0") == pytest.approx(on_cpu, abs=1e-5)
+    assert on_gpu != scores(device="cuda:0", dtype="bfloat16") == pytest.approx(on_cpu, abs=0.02)

@@ -1,0 +1,258 @@
+"""The same tests on SQLite and on PostgreSQL."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+import muster
+from muster.wire.jobs import JobError, Progress, RankInfo, Resources
+from muster.wire.requests import parse_job
+from muster_service.scheduler import retention
+from muster_service.store import attempts, queue, records, schema, submissions
+from muster_service.store.database import Database
+from muster_service.store.errors import NoSuchJob, WrongState
+from muster_service.store.submissions import Idempotency, Submission
+from muster_workers.assignment import Outcome
+from muster_workers.storage import Stored
+from muster_workers.storage.s3 import S3Storage
+from tests.support.waiting import until
+
+RANKS = [RankInfo(rank=0, node="n", pid=1, address="127.0.0.1")]
+
+
+class Store:
+    def __init__(self, database):
+        self.database = database
+
+    def do(self, operation, *args, **kwargs):
+        with self.database.transaction() as connection:
+            return operation(connection, *args, **kwargs)
+
+    def add(self, workers=1, idempotency=None, kind="netcheck", **fields):
+        request = parse_job({"kind": kind, "params": {}} | fields)
+        resources = Resources(workers=workers, cpus_per_worker=1, gpus_per_worker=0)
+        return self.do(submissions.add, Submission(request, resources, idempotency=idempotency)).id
+
+    def get(self, job_id):
+        return self.do(records.get, job_id)
+
+    def claim(self, job_id, scheduler="one", lease_s=60):
+        return until(lambda: self.do(attempts.claim, job_id, scheduler, lease_s)).fence
+
+    def beat(self, fence, lines=()):
+        return self.do(attempts.heartbeat, fence, 60, RANKS, Progress(done=1, total=2, unit="rows"), lines)
+
+    def publish(self, fence, name="a", error=None):
+        outcome = Outcome({"from": name}, {name: Stored(key=name, size=1, sha256="0")}, error)
+        return self.do(attempts.publish, fence, outcome, Progress())
+
+    def heads(self, per_shape=10):
+        while self.do(queue.has_dependants_to_settle):
+            self.do(queue.settle_dependants)
+        return [job.id for job in self.do(queue.heads, per_shape)]
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'a 100%?.db'}"
+    postgres = request.getfixturevalue("postgres")
+    return postgres.url(postgres.new_database())
+
+
+@pytest.fixture
+def store(url):
+    with closing(Database(url)) as database:
+        database.migrate()
+        yield Store(database)
+
+
+def at_once(url, count, action):
+    """Each call has its own connections, as separate replicas and schedulers do."""
+
+    def call(number):
+        with closing(Database(url)) as database:
+            return action(Store(database), number)
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(call, range(count)))
+
+
+@pytest.mark.filterwarnings("ignore:.*expression-based index")
+def test_the_migrations_give_the_schema_and_may_be_repeated(store):
+    job = store.add()
+    store.database.migrate()
+    assert store.get(job).state == "queued"
+    assert store.do(lambda connection: compare_metadata(MigrationContext.configure(connection), schema.metadata)) == []
+
+
+def test_a_job_goes_from_queued_to_succeeded(store):
+    job = store.add(name="naïve'; --", labels={"team": "nlp"})
+    assert (store.get(job).state, store.get(job).attempt, store.get(job).started_at) == ("queued", 1, None)
+    fence = store.claim(job)
+    assert (store.get(job).state, store.get(job).waiting_reason) == ("starting", None)
+    assert store.beat(fence, [(0, "one\ntwo\n"), (1, "three\n")])
+    assert (store.get(job).state, store.get(job).ranks, store.get(job).progress.done) == ("running", RANKS, 1)
+    assert store.publish(fence)
+    ended = store.get(job)
+    assert (ended.state, ended.result, ended.ranks, ended.name) == ("succeeded", {"from": "a"}, [], "naïve'; --")
+    assert ended.created_at <= ended.started_at <= ended.finished_at
+    assert store.do(records.log_page, job).text == "[rank 0] one\n[rank 0] two\n[rank 1] three\n"
+    assert store.do(records.log_page, job, rank=1).text == "[rank 1] three\n"
+
+
+def test_of_many_schedulers_one_gets_the_job(store, url):
+    job = store.add()
+    claims = at_once(url, 8, lambda other, number: other.do(attempts.claim, job, str(number), 60))
+    assert [claim.fence.attempt for claim in claims if claim] == [1]
+
+
+def test_a_stale_attempt_changes_nothing(store):
+    job = store.add()
+    stale = store.claim(job, "one", lease_s=-1)
+    assert store.do(attempts.recover, "two", []) == 1
+    fresh = store.claim(job, "two")
+
+    def stale_writes():
+        return [
+            store.beat(stale, [(0, "stale\n")]),
+            store.publish(stale, "stale"),
+            store.do(attempts.requeue, stale, "fault"),
+            store.do(attempts.hand_back, stale),
+            store.do(attempts.close_log, stale, job, [(0, "stale\n")]),
+        ]
+
+    assert not any(stale_writes())
+    assert store.publish(fresh, "fresh")
+    assert not any(stale_writes())
+    assert not store.publish(fresh, "again")
+    assert (store.get(job).attempt, store.get(job).result) == (2, {"from": "fresh"})
+    assert list(store.do(records.artifacts_of, job)) == ["fresh"]
+    assert "stale" not in store.do(records.log_page, job).text
+
+
+def test_recovery_takes_only_abandoned_jobs(store):
+    leased, ours, orphan = store.add(), store.add(), store.add()
+    store.claim(leased, "other")
+    store.claim(ours, "me", lease_s=-1)
+    store.claim(orphan, "me")
+    store.do(attempts.recover, "me", [ours])
+    assert [store.get(job).state for job in (leased, ours, orphan)] == ["starting", "starting", "queued"]
+
+
+def test_faults_spend_attempts_and_drains_do_not(store):
+    job = store.add(max_attempts=2)
+    assert store.do(attempts.hand_back, store.claim(job))
+    for state in ("queued", "failed"):
+        store.claim(job, lease_s=-1)
+        store.do(attempts.recover, "other", [])
+        assert store.get(job).state == state
+        assert store.heads() == []  # it pauses first
+    assert (store.get(job).attempt, store.get(job).error.code) == (3, "worker_lost")
+
+
+def test_a_final_state_is_never_left(store):
+    cancelled, succeeded = store.add(), store.add()
+    fence = store.claim(cancelled)
+    first = store.do(records.cancel, cancelled)
+    assert not store.beat(fence)
+    assert not store.publish(fence)
+    assert store.do(attempts.claim, cancelled, "one", 60) is None
+    assert store.do(records.cancel, cancelled) == first
+    store.publish(store.claim(succeeded))
+    assert (first.state, store.do(records.cancel, succeeded).state) == ("cancelled", "succeeded")
+
+
+def test_the_queue_goes_by_priority_then_age_and_no_shape_hides_another(store):
+    huge = [store.add(workers=999, priority=9) for _ in range(4)]
+    old, urgent, young = store.add(), store.add(workers=2, priority=5), store.add()
+    assert store.heads(per_shape=2) == [*huge[:2], urgent, old, young]
+
+
+def test_dependants_wait_for_all_parents(store):
+    first, second = store.add(), store.add()
+    child = store.add(kind="download", params={"manifest": f"job://{second}/a"}, after=[first])
+    assert first in store.get(child).waiting_reason
+    store.publish(store.claim(first))
+    assert store.heads() == [second]
+    assert store.do(attempts.claim, child, "one", 60) is None
+    store.publish(store.claim(second))
+    assert store.heads() == [child]
+    with pytest.raises(muster.BadRequest, match="after: there is no job 'nobody'"):
+        store.add(after=["nobody"])
+
+
+def test_an_unsuccessful_parent_ends_its_descendants_with_the_reason(store):
+    failed, cancelled = store.add(), store.add()
+    child, other = store.add(after=[failed]), store.add(after=[cancelled])
+    grandchild = store.add(after=[child])
+    store.publish(store.claim(failed), error=JobError(code="bad_input", message="no such file"))
+    store.do(records.cancel, cancelled)
+    assert store.heads() == []
+    assert {store.get(job).error.code for job in (child, other, grandchild)} == {"dependency_failed"}
+    assert store.get(other).error.message == f"It needs job {cancelled}, which was cancelled"
+    assert store.get(grandchild).error.message.endswith(f"job {failed}, which failed: no such file")
+
+
+def test_one_idempotency_key_makes_one_job(store, url):
+    assert len(set(at_once(url, 20, lambda other, _: other.add(idempotency=Idempotency("key", "body"))))) == 1
+    with pytest.raises(muster.BadRequest, match="another request"):
+        store.add(idempotency=Idempotency("key", "other body"))
+    assert len(store.do(records.page, limit=50).jobs) == 1
+
+
+def test_pages_filter_and_never_skip_or_repeat(store):
+    ids = [store.add(labels={"parity": str(number % 2), "third": str(number % 3)}) for number in range(12)][::-1]
+    store.do(records.cancel, ids[0])
+
+    def listed(**filters):
+        found, cursor = [], None
+        while True:
+            page = store.do(records.page, limit=3, cursor=cursor, **filters)
+            found += [job.id for job in page.jobs]
+            if page.next_cursor is None:
+                return found
+            cursor = int(page.next_cursor)
+
+    assert listed() == listed(labels=[("parity", None)]) == listed(kind="netcheck") == ids
+    assert listed(labels=[("parity", "1")], state="queued") == ids[2::2]
+    assert listed(labels=[("parity", "0"), ("third", "0")]) == ids[5::6]
+    assert listed(kind="analyze") == []
+
+
+def test_only_an_ended_job_that_nobody_needs_is_deleted(store):
+    parent = store.add(labels={"a": "b"})
+    child = store.add(after=[parent])
+    with pytest.raises(WrongState, match="cancel it first"):
+        store.do(records.delete, parent)
+    fence = store.claim(parent)
+    store.beat(fence, [(0, "line\n")])
+    store.publish(fence)
+    with pytest.raises(WrongState, match=child):
+        store.do(records.delete, parent)
+    store.do(records.cancel, child)
+    for job in (parent, child):
+        store.do(records.delete, job)
+    with pytest.raises(NoSuchJob):
+        store.get(parent)
+    assert not any(store.do(lambda c, t=table: c.execute(t.select()).all()) for table in schema.metadata.sorted_tables)
+
+
+def test_retention_clears_old_jobs_and_what_faults_left(store, moto, monkeypatch):
+    for name, value in moto.environment.items():
+        monkeypatch.setenv(name, value)
+    storage = S3Storage(moto.new_bucket())
+    old, recent, live = store.add(), store.add(), store.add()
+    for job in (old, recent):
+        store.publish(store.claim(job))
+    store.do(lambda c: c.execute(schema.jobs.update().where(schema.jobs.c.id == old).values(finished_at=1)))
+    for job in (old, recent, live, "deleted"):
+        storage.put(f"jobs/{job}/attempts/1/a", b"")
+        storage.client.create_multipart_upload(Bucket=storage.bucket, Key=f"jobs/{job}/attempts/1/b")
+    asyncio.run(retention.sweep(store.database, storage, retention_s=3600))
+    assert {job.id for job in store.do(records.page, limit=9).jobs} == set(storage.children("jobs")) == {recent, live}
+    assert [upload.key for upload in storage.unfinished_uploads()] == [f"jobs/{live}/attempts/1/b"]

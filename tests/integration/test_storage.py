@@ -1,0 +1,138 @@
+import hashlib
+import random
+import threading
+from contextlib import closing
+
+import httpx
+import pytest
+
+from muster_workers.failures import StorageFailed
+from muster_workers.storage import Missing
+from muster_workers.storage.folder import FolderStorage
+from muster_workers.storage.s3 import S3Storage
+from tests.support.servers import Proxy
+from tests.support.waiting import until
+
+LARGE = random.Random(0).randbytes(20 * 2**20 + 7)  # three parts
+
+
+def s3_storage(server, monkeypatch, retry_s=30, **environment):
+    bucket = server.new_bucket()
+    for name, value in (server.environment | environment).items():
+        monkeypatch.setenv(name, value)
+    return S3Storage(bucket, "some/prefix", retry_s=retry_s)
+
+
+@pytest.fixture(params=["folder", "moto", "minio"])
+def storage(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        return FolderStorage(tmp_path)
+    return s3_storage(request.getfixturevalue(request.param), monkeypatch)
+
+
+@pytest.fixture(params=["moto", "minio"])
+def s3(request, monkeypatch):
+    return s3_storage(request.getfixturevalue(request.param), monkeypatch)
+
+
+@pytest.fixture
+def proxy(moto):
+    with closing(Proxy(moto.port)) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("size", [0, 1, 8 * 2**20, len(LARGE)])
+def test_bytes_round_trip_with_their_hash(storage, size):
+    data = LARGE[:size]
+    with storage.write("a/é b") as upload:
+        for start in range(0, size, 3_000_000):
+            upload.write(data[start : start + 3_000_000])
+    assert storage.get("a/é b") == data
+    assert (upload.stored.size, upload.stored.sha256) == (size, hashlib.sha256(data).hexdigest())
+
+
+def test_an_object_appears_whole_or_not_at_all(storage):
+    storage.put("a/kept", b"old")
+
+    def write_and_fail(key):
+        with storage.write(key) as upload:
+            upload.write(LARGE)
+            assert (storage.children("a"), storage.get("a/kept")) == (["kept"], b"old")
+            raise ZeroDivisionError
+
+    for key in ("a/kept", "a/new"):
+        with pytest.raises(ZeroDivisionError):
+            write_and_fail(key)
+    assert (storage.children("a"), storage.get("a/kept")) == (["kept"], b"old")
+    assert storage.unfinished_uploads() == []
+
+
+def test_ranges_copies_listings_and_deletes(storage):
+    storage.put("a/b/one", b"0123456789")
+    storage.copy("a/b/one", "ab/two")
+    storage.put("a/three", b"")
+    assert [b"".join(storage.stream("ab/two", *span)) for span in [(2, 5), (7,), (0, 1), (3, 3)]] == [
+        *(b"234", b"789", b"0", b"")
+    ]
+    assert storage.children("a") == ["b", "three"]
+    storage.delete_folder("a")
+    storage.delete_folder("a")
+    assert (storage.children("a"), storage.get("ab/two")) == ([], b"0123456789")
+    with pytest.raises(Missing):
+        storage.get("a/b/one")
+    with pytest.raises(Missing):
+        storage.copy("a/b/one", "c/four")
+
+
+def test_a_listing_goes_past_a_thousand_keys(minio, monkeypatch):
+    storage, names = s3_storage(minio, monkeypatch), sorted(map(str, range(1005)))
+    for name in names:
+        storage.put(f"many/{name}", b"")
+    assert storage.children("many") == names
+
+
+def test_a_presigned_url_needs_no_credentials(s3):
+    s3.put("a/b.tar", b"content")
+    reply = httpx.get(s3.presigned_url("a/b.tar", 'b".tar'))
+    assert (reply.content, reply.headers["content-disposition"]) == (
+        b"content",
+        "attachment; filename*=UTF-8''b%22.tar",
+    )
+
+
+def test_unfinished_uploads_are_found_under_the_prefix_alone(s3):
+    for key in ("some/prefix/jobs/x/a.tar", "elsewhere/b.tar"):
+        s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
+    [upload] = s3.unfinished_uploads()
+    assert upload.key == "jobs/x/a.tar"
+    upload.abort()
+    assert s3.unfinished_uploads() == []
+
+
+def test_a_short_outage_and_a_cut_read_are_ridden_out(moto, proxy, monkeypatch):
+    storage = s3_storage(moto, monkeypatch, AWS_ENDPOINT_URL=f"http://127.0.0.1:{proxy.port}")
+    writer = threading.Thread(target=storage.put, args=("key", LARGE))
+    with proxy.outage():
+        writer.start()
+        until(lambda: proxy.refused >= 2)
+    writer.join()
+    proxy.cut_reply_after = 5 * 2**20
+    assert storage.get("key") == LARGE
+    assert proxy.cut_reply_after is None
+
+
+def test_a_long_outage_fails_by_name(moto, proxy, monkeypatch):
+    storage = s3_storage(moto, monkeypatch, retry_s=0.2, AWS_ENDPOINT_URL=f"http://127.0.0.1:{proxy.port}")
+    with proxy.outage(), pytest.raises(StorageFailed, match=f"Cannot write s3://{storage.bucket}/some/prefix/key"):
+        storage.put("key", b"")
+
+
+def test_a_wrong_secret_fails_by_name(minio, monkeypatch):
+    with pytest.raises(StorageFailed, match="SignatureDoesNotMatch"):
+        s3_storage(minio, monkeypatch, AWS_SECRET_ACCESS_KEY="not-the-secret").put("key", b"")
+
+
+@pytest.mark.parametrize("key", ["../out", "/etc/passwd", "a/../../out", ""])
+def test_no_key_leads_out_of_the_folder(tmp_path, key):
+    with pytest.raises(StorageFailed, match="not a valid key"):
+        FolderStorage(tmp_path).put(key, b"")

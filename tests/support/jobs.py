@@ -1,0 +1,65 @@
+"""Requests and probes that many tests share."""
+
+from collections import Counter
+from pathlib import Path
+
+from tests.support.waiting import until
+
+MODELS = Path(__file__).with_name("models")
+
+QUICK = {"sizes": [4], "iterations": 1, "warmup": 0}
+ENDLESS = {"sizes": [4], "iterations": 10**9}
+"""Params of a netcheck."""
+
+
+def numbers_table(folder, rows):
+    path = Path(folder, "numbers.csv")
+    path.write_text("text,label\n" + "".join(f"{number},{number % 2}\n" for number in range(rows)))
+    return str(path)
+
+
+def scripted(data, batch_size=2, **script):
+    """Params that evaluate models/scripted.py. With this batch size a unit is 16 rows."""
+    return {
+        "model": "python:scripted:Scripted",
+        "code": str(MODELS / "scripted.py"),
+        "task": "text-classification",
+        "data": data,
+        "batch_size": batch_size,
+        "model_args": {name: str(value) if isinstance(value, Path) else value for name, value in script.items()},
+    }
+
+
+class HeldJob:
+    """An evaluation of 96 rows that finishes its first three units and then waits to be released."""
+
+    def __init__(self, client, folder, **options):
+        self._journal, self._gate = Path(folder, "journal"), Path(folder, "gate")
+        params = scripted(numbers_table(folder, 96), journal=self._journal, gate=self._gate, hold_from=48)
+        self.job = client.evaluate(**params, **options)
+
+    def wait_until_held(self):
+        until(lambda: all(f"Unit {unit} done" in self.job.logs() for unit in range(3)), pause=0.2)
+        return self.job.refresh()
+
+    def release(self):
+        self._gate.touch()
+
+    def times_scored(self):
+        return Counter(map(int, self._journal.read_text().split()))
+
+    def assert_finished_once(self, job=None):
+        result = (job or self.job).wait(120).result
+        assert (result.samples, result.metrics["accuracy"]) == (96, 86 / 96)
+        assert self.times_scored() == Counter(range(96))
+
+
+def running(job):
+    until(lambda: job.refresh().state == "running" or job.state.ended)
+    assert job.state == "running", job.error
+    return job
+
+
+def waits_because(job, words):
+    until(lambda: words in (job.refresh().waiting_reason or "") or job.state != "queued")
+    assert job.state == "queued"

@@ -1,0 +1,52 @@
+"""Small models whose operation counts follow from a formula."""
+
+import torch
+from torch import nn
+
+
+def layer(name, args, **options):
+    return getattr(nn, name)(*args, **options)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True), 6)
+
+
+def cnn(channels=3):
+    return nn.Sequential(
+        nn.Conv2d(channels, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 7)
+    )
+
+
+def not_a_module():
+    return "a string"
+
+
+class Attention(nn.Module):
+    def forward(self, q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+class Branching(nn.Module):
+    """Its path depends on its input's values, so shapes alone cannot run it."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(10, 20)
+
+    def forward(self, x):
+        q = self.lstm(x)[0][None] if x.sum() > 0 else x
+        return nn.functional.scaled_dot_product_attention(q, q, q)
+
+
+@torch.library.custom_op("muster_tests::secret_product", mutates_args=())
+def secret_product(x: torch.Tensor) -> torch.Tensor:
+    return x @ x
+
+
+secret_product.register_fake(torch.empty_like)
+
+
+class Secretive(nn.Module):
+    def forward(self, x):
+        return secret_product(x)

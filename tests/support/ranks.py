@@ -1,0 +1,108 @@
+"""Runs kinds on a real process group, without Ray."""
+
+import io
+import multiprocessing
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pyarrow.parquet as pq
+
+from muster.wire.jobs import JobError
+from muster.wire.requests import parse_job
+from muster_workers.assignment import Assignment
+from muster_workers.failures import as_job_error
+from muster_workers.meter import Meter
+from muster_workers.runner import Runner
+from muster_workers.storage import open_storage
+
+_here = SimpleNamespace(runner=None)
+
+
+def _start(rank, size, device):
+    if _here.runner:
+        _here.runner.close()
+    _here.runner = Runner(rank, size, device, threads=1, cache_bytes=0)
+
+
+def _prepare(kind):
+    return _here.runner.prepare(kind, "127.0.0.1")
+
+
+def _run(assignment, port):
+    meter = Meter()
+    try:
+        return _here.runner.run(assignment, "127.0.0.1", port, meter), meter.done
+    except Exception as error:
+        return SimpleNamespace(result=None, artifacts={}, error=as_job_error(error)), meter.done
+
+
+@dataclass
+class Ended:
+    id: str
+    result: dict | None
+    error: JobError | None
+    artifacts: dict
+    store: str
+    done_by_rank: list[int]
+
+    def read(self, name):
+        return open_storage(self.store).get(self.artifacts[name].key)
+
+    def rows(self, name):
+        return pq.read_table(io.BytesIO(self.read(name))).to_pylist()
+
+
+class Ranks:
+    """Rank 0 is this process. The others are started when first needed, and kept."""
+
+    def __init__(self, store):
+        self.store = str(store)
+        self._others = []
+        self._published = {}
+
+    def close(self):
+        for process in self._others:
+            process.shutdown()
+
+    def run(
+        self, kind, *, ranks=1, device="cpu", job_id=None, attempt=1, retry_of=None, allow="127.0.0.1/32", **params
+    ):
+        """With several ranks the job must not raise, since nothing here would stop the others."""
+        request = parse_job({"kind": kind, "params": params})
+        assignment = Assignment(
+            job_id or uuid.uuid4().hex,
+            attempt,
+            kind,
+            request.params.model_dump(mode="json"),
+            self.store,
+            [allow] if allow else [],
+            {source: self._published[source] for source in request.sources()},
+            [retry_of.id] if retry_of else [],
+        )
+        while len(self._others) < ranks - 1:
+            self._others.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        others = self._others[: ranks - 1]
+        _start(0, ranks, device)
+        for rank, process in enumerate(others, 1):
+            process.submit(_start, rank, ranks, device).result()
+            process.submit(_prepare, kind).result()
+        port = _prepare(kind)
+        running = [process.submit(_run, assignment, port) for process in others]
+        outcome, done = _run(assignment, port)
+        done_by_rank = [done, *(each.result(120)[1] for each in running)]
+        self._published[assignment.job_id] = outcome.artifacts
+        return Ended(assignment.job_id, outcome.result, outcome.error, outcome.artifacts, self.store, done_by_rank)
+
+    def succeed(self, kind, **options):
+        ended = self.run(kind, **options)
+        assert ended.error is None, ended.error
+        return ended
+
+    def refuse(self, kind, code="bad_input", /, **options):
+        """The message with which the job fails."""
+        error = self.run(kind, **options).error
+        assert error is not None
+        assert error.code == code, error
+        return error.message

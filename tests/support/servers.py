@@ -1,0 +1,175 @@
+"""S3 servers, PostgreSQL, and a proxy that can cut either off."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import uuid
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import boto3
+import psycopg
+
+from tests.support.needs import program
+from tests.support.waiting import until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def _running(command, is_ready, stop=signal.SIGKILL, **options):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as process:
+        try:
+            until(lambda: process.poll() is not None or is_ready())
+            assert process.poll() is None, f"{command[0]} did not start"
+            yield
+        finally:
+            process.send_signal(stop)
+
+
+@dataclass
+class S3Server:
+    port: int
+
+    @property
+    def environment(self):
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "muster-test",
+            "AWS_SECRET_ACCESS_KEY": "muster-test-secret",
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+
+    def client(self):
+        endpoint, key, secret, region = self.environment.values()
+        return boto3.client("s3", region, endpoint_url=endpoint, aws_access_key_id=key, aws_secret_access_key=secret)
+
+    def new_bucket(self):
+        name = uuid.uuid4().hex
+        self.client().create_bucket(Bucket=name)
+        return name
+
+    def is_ready(self):
+        with suppress(Exception), socket.create_connection(("127.0.0.1", self.port)):
+            return self.client().list_buckets()
+
+
+@contextmanager
+def moto_server():
+    server = S3Server(free_port())
+    with _running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(server.port)], server.is_ready):
+        yield server
+
+
+@contextmanager
+def minio_server():
+    server = S3Server(free_port())
+    _, key, secret, _ = server.environment.values()
+    environment = os.environ | {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, "MINIO_BROWSER": "off"}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [program("minio"), "server", folder, "--address", f"127.0.0.1:{server.port}"]
+        with _running(command, server.is_ready, env=environment):
+            yield server
+
+
+@dataclass
+class Postgres:
+    port: int
+
+    def url(self, database="postgres"):
+        return f"postgresql://muster@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return name
+
+    def is_ready(self):
+        with suppress(psycopg.OperationalError), psycopg.connect(self.url()):
+            return True
+
+
+@contextmanager
+def postgres_server():
+    initdb, server = Path(program("initdb")).resolve(), Postgres(free_port())
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder}
+        if os.geteuid() == 0:  # which PostgreSQL refuses to run as
+            options["user"] = "nobody"
+            shutil.chown(folder, "nobody")
+        make = [initdb, "-D", "data", "-U", "muster", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        subprocess.run(make, check=True, stdout=subprocess.DEVNULL, **options)
+        command = [initdb.with_name("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(server.port), "-k", folder]
+        with _running(command, server.is_ready, stop=signal.SIGQUIT, **options):
+            yield server
+
+
+class Proxy:
+    """Forwards a loopback port, and breaks it on demand."""
+
+    def __init__(self, target_port):
+        self.refused = 0
+        self.cut_reply_after = None
+        """Bytes. The next connection to carry that much from the server is broken."""
+        self._target = ("127.0.0.1", target_port)
+        self._down = False
+        self._sockets = set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._break(self._listener, *self._sockets)
+        self._listener.close()
+
+    @contextmanager
+    def outage(self):
+        self._down = True
+        self._break(*self._sockets)
+        try:
+            yield
+        finally:
+            self._down = False
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                if self._down:
+                    self.refused += 1
+                    near.close()
+                    continue
+                far = socket.create_connection(self._target)
+                for each in (near, far):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets |= {near, far}
+                for args in (near, far, False), (far, near, True):
+                    threading.Thread(target=self._pump, args=args, daemon=True).start()
+
+    def _pump(self, source, sink, is_reply):
+        carried = 0
+        with source, suppress(OSError):
+            while data := source.recv(2**16):
+                carried += len(data)
+                if is_reply and carried > (self.cut_reply_after or carried):
+                    self.cut_reply_after = None
+                    break
+                sink.sendall(data)
+        self._break(sink)
+        self._sockets.discard(source)
+
+    @staticmethod
+    def _break(*sockets):
+        for each in sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,99 @@
+"""A real `muster serve`, in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+import muster
+from muster.home import Home
+from tests.support.waiting import until
+
+MUSTER = [sys.executable, "-m", "muster"]
+
+
+def is_alive(process):
+    try:
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def titled(processes, title):
+    """Those of the processes whose title, as Ray sets it, starts so."""
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith(title):
+                found.append(process)
+    return found
+
+
+class Service:
+    def __init__(self, folder, *flags, wrapper=(), **environment):
+        self.home = Home(Path(folder, "home"))
+        self.output = Path(folder, "output")
+        self._command = [*wrapper, *MUSTER, "serve", "--home", str(self.home.path), *map(str, flags)]
+        self._environment = {"MUSTER_ALLOW_NETWORKS": "127.0.0.1/32", "MUSTER_DRAIN_S": "0.5"} | environment
+        self._port = 0
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.stop()
+
+    def start(self):
+        """After a stop it comes back on the same port, so that clients and job handles go on working."""
+        self.home.url_file.unlink(missing_ok=True)
+        self.output.parent.mkdir(exist_ok=True)
+        with self.output.open("ab") as output:
+            self.process = subprocess.Popen(
+                [*self._command, "--port", str(self._port)],
+                env=os.environ | self._environment,
+                stdout=output,
+                stderr=output,
+            )
+        until(lambda: self.home.url() or self.process.poll() is not None, timeout=180)
+        assert self.process.poll() is None, self.output.read_text()
+        self.url, self.token = self.home.url(), self.home.token()
+        self._port = httpx.URL(self.url).port
+        self.client = muster.Client(self.url, self.token)
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {self.token}"}, timeout=90)
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(90)
+
+    def kill(self):
+        """As a power cut would: every process at once."""
+        processes = self.processes()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        until(lambda: not any(map(is_alive, processes)))
+
+    def processes(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def cli(self, *arguments, **options):
+        """Runs a command that finds this service through its home alone."""
+        environment = os.environ | {"MUSTER_HOME": str(self.home.path)}
+        command = [*MUSTER, *map(str, arguments)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, **options)
+
+    def cancel_all(self):
+        for state in ("queued", "starting", "running"):
+            for job in self.client.jobs(state=state, limit=None):
+                job.cancel()

@@ -1,0 +1,64 @@
+"""A web server whose every reply a test decides."""
+
+import io
+import threading
+import uuid
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+from PIL import Image
+
+
+def png(seed, size=(8, 8), mode="RGB"):
+    pixels = np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(pixels).convert(mode).save(file, "PNG")
+    return file.getvalue()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.hits[self.path] += 1
+        page = self.server.pages.get(self.path, lambda handler: handler.reply(404))
+        page(self) if callable(page) else self.reply(200, page)
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in ({"Content_Length": len(body)} | headers).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Site(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
+        self.root = f"http://{address}:{self.server_port}"
+        self.pages = {}
+        self.hits = Counter()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        pass  # clients that hang up are part of the tests
+
+    def add(self, name, page):
+        """The URL of a new page: bytes, or a function of the request's handler."""
+        path = f"/{uuid.uuid4().hex}/{name}"
+        self.pages[path] = page
+        return self.root + path
+
+    def hits_on(self, url):
+        return self.hits[url.removeprefix(self.root)]

@@ -1,0 +1,75 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muster_workers.gang.logs import LogReader
+from muster_workers.gang.seating import Whereabouts, seat
+from muster_workers.gang.vigil import Vigil, frozen_ranks
+from muster_workers.kinds.netcheck.kind import slow_ranks
+
+
+def seats(*actors):
+    return seat([Whereabouts(node, "127.0.0.1", 1, gpus, "") for node, gpus in actors])
+
+
+def test_ranks_follow_nodes_and_gpus_and_see_their_nodes_share():
+    found = seats(("b", ["0"]), ("a", ["10"]), ("a", ["2"]))
+    names = ["RANK", "NODE_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"]
+    assert [(each.device, *(each.environment[name] for name in names)) for each in found] == [
+        ("cuda:0", "2", "1", "0", "1", "3", "0"),
+        ("cuda:1", "1", "0", "1", "2", "3", "2,10"),
+        ("cuda:0", "0", "0", "0", "2", "3", "2,10"),
+    ]
+
+
+def test_a_rank_with_several_gpus_computes_on_its_own():
+    assert [each.device for each in seats(("a", ["3", "2"]), ("a", ["0", "1"]))] == ["cuda:2", "cuda:0"]
+
+
+def test_a_cpu_rank_sees_no_gpu():
+    [only] = seats(("a", []))
+    assert (only.device, only.environment["CUDA_VISIBLE_DEVICES"]) == ("cpu", "")
+
+
+ADVANCING = Vigil(heard_at=100, advanced_at=95)
+STUCK = Vigil(heard_at=100, advanced_at=0)
+WAITING = Vigil(heard_at=100, advanced_at=0, waiting=True)
+STOPPED_IN_A_COLLECTIVE = Vigil(heard_at=0, advanced_at=0, waiting=True)
+FINISHED = Vigil(heard_at=0, advanced_at=0, returned=True)
+
+
+@pytest.mark.parametrize(
+    ("vigils", "blamed"),
+    [
+        ([WAITING, ADVANCING], []),
+        ([FINISHED, ADVANCING], []),
+        ([WAITING, STUCK], [1]),
+        ([ADVANCING, STUCK], [1]),
+        ([WAITING, STOPPED_IN_A_COLLECTIVE], [1]),
+        ([WAITING, Vigil(heard_at=95, advanced_at=0, waiting=True)], []),
+        ([WAITING, WAITING], [0, 1]),
+    ],
+)
+def test_only_a_frozen_rank_is_blamed_for_a_stall(vigils, blamed):
+    assert frozen_ranks(vigils, now=100, timeout_s=10) == blamed
+
+
+@given(st.lists(st.text("aé😀 "), min_size=1), st.integers(1, 9))
+def test_log_lines_come_whole_however_the_bytes_arrive(lines, step):
+    text = "".join(f"{line}\n" for line in lines) + "unfinished"
+    reader, data = LogReader("log", 10**6), text.encode()
+    pieces = [reader.feed(data[start : start + step]) for start in range(0, len(data), step)]
+    assert "".join(pieces) + reader.feed(b"", last=True) == text + "\n"
+
+
+def test_a_log_cannot_steer_a_terminal_or_grow_without_end():
+    reader = LogReader("log", 30)
+    assert reader.feed(b"\x1b[31mred\x1b[0m\0\r50%\r\n") == "red\n50%\n"
+    assert "the rest is dropped" in reader.feed(b"x" * reader.wanted()[2])
+    assert reader.wanted() == ("log", 30, 0)
+
+
+def test_the_slow_rank_is_the_one_that_never_waits():
+    assert slow_ranks([[0.101, 0.001, 0.1], [0.11, 0.01, 0.11]]) == [1]
+    assert slow_ranks([[0.101, 0.001, 0.1], [0.01, 0.01, 0.01]]) == []
+    assert slow_ranks([[0.003, 0.001]]) == slow_ranks([[0.5]]) == []
