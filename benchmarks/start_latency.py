@@ -1,4 +1,4 @@
-"""Submit-to-result for one all-reduce on two ranks: Muster beside torchrun and the Ray Jobs API, one at a time."""
+"""Submit-to-result for one all-reduce on two ranks: Muster beside torchrun and the Ray Jobs API."""
 
 import statistics
 import subprocess
@@ -34,35 +34,34 @@ def torchrun():
     subprocess.run([*command, PEERS / "all_reduce_torchrun.py"], check=True, capture_output=True)
 
 
-def time_ray_jobs(runs):
-    with RayCluster(dashboard=True) as cluster:
-        cluster.add_node(num_cpus=2)
-        token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
-        api = httpx.Client(base_url=f"{cluster.dashboard_url}/api/jobs/", headers=token, timeout=60)
-
-        def job():
-            entrypoint = f"{sys.executable} {PEERS / 'all_reduce_ray_job.py'}"
-            job_id = api.post("", json={"entrypoint": entrypoint}).raise_for_status().json()["submission_id"]
-            until(lambda: api.get(job_id).json()["status"] not in ("PENDING", "RUNNING"), pause=0.1)
-            assert api.get(job_id).json()["status"] == "SUCCEEDED", api.get(f"{job_id}/logs").text
-
-        job()
-        return timed(job, runs)
+def ray_job(api):
+    entrypoint = f"{sys.executable} {PEERS / 'all_reduce_ray_job.py'}"
+    job_id = api.post("", json={"entrypoint": entrypoint}).raise_for_status().json()["submission_id"]
+    until(lambda: api.get(job_id).json()["status"] not in ("PENDING", "RUNNING"), pause=0.1)
+    assert api.get(job_id).json()["status"] == "SUCCEEDED", api.get(f"{job_id}/logs").text
 
 
-def time_muster(runs):
-    with tempfile.TemporaryDirectory() as folder, Service(folder, "--cpus", 2) as service:
-
-        def job():
-            assert service.client.netcheck(**QUICK, workers=2).wait().result.correct
-
-        return timed(job, 1), timed(job, runs)
+def muster_job(client):
+    assert client.netcheck(**QUICK, workers=2).wait().result.correct
 
 
 def main():
-    torchrun()  # fills the page cache
-    peers = {"torchrun": timed(torchrun, 5), "Ray Jobs API": time_ray_jobs(5)}
-    cold, warm = time_muster(200)
+    with (
+        RayCluster(dashboard=True) as cluster,
+        tempfile.TemporaryDirectory() as folder,
+        Service(folder, "--cpus", 2) as service,
+    ):
+        cluster.add_node(num_cpus=2)
+        token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
+        api = httpx.Client(base_url=f"{cluster.dashboard_url}/api/jobs/", headers=token, timeout=60)
+        torchrun()  # first runs fill the page cache, and are not counted
+        ray_job(api)
+        cold, warm = timed(lambda: muster_job(service.client), 1), []
+        peers = {"torchrun": [], "Ray Jobs API": []}
+        for _ in range(7):  # in turns, so that a busy minute on the machine hits all three
+            peers["Ray Jobs API"] += timed(lambda: ray_job(api), 1)
+            peers["torchrun"] += timed(torchrun, 1)
+            warm += timed(lambda: muster_job(service.client), 30)
     print(f"{'':14}{'runs':>5}{'median':>10}{'slowest':>10}{'x warm':>8}")
     for name, seconds in (peers | {"Muster, cold": cold, "Muster, warm": warm}).items():
         median = statistics.median(seconds)

@@ -31,7 +31,7 @@ def s3_service(request, tmp_path_factory):
     """On MinIO and PostgreSQL. Outside CI, moto and SQLite stand in for whichever is not installed."""
     in_ci = os.environ.get("CI") == "true"
     s3 = request.getfixturevalue("minio" if in_ci or find_program("minio") else "moto")
-    flags = ["--cpus", 2, "--store", f"s3://{s3.new_bucket()}/muster"]
+    flags = ["--cpus", 3, "--store", f"s3://{s3.new_bucket()}/muster"]
     with ExitStack() as stack:
         proxy = None
         if in_ci or find_program("initdb"):

@@ -89,7 +89,7 @@ def test_a_lost_node_leads_to_a_new_attempt_elsewhere(client, cluster, tmp_path)
     held.release()
     held.assert_finished_once()
     assert held.job.attempt == 2
-    assert "its node is gone" in held.job.logs()
+    assert f"Lost rank 0 (pid {rank.pid} " in held.job.logs()
 
 
 def test_a_scheduler_that_wakes_after_its_lease_cannot_publish(client, cluster, shared, tmp_path):

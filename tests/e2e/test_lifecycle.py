@@ -78,10 +78,6 @@ def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
         for words in ("Unit 0 done", "attempt 1 ended. The service is stopping", "attempt 2 ended. Lost the scheduler"):
             assert words in held.job.logs()
 
-        processes = service.processes()
-        service.stop(signal.SIGKILL)
-        until(lambda: not any(map(is_alive, processes)))
-
 
 @pytest.mark.parametrize(
     ("flags", "environment", "words"),

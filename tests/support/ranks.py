@@ -27,13 +27,13 @@ def _start(rank, size, device):
 
 
 def _prepare(kind):
-    return _here.runner.prepare(kind, "127.0.0.1")
+    _here.runner.prepare(kind)
 
 
-def _run(assignment, port):
+def _run(assignment, meeting):
     meter = Meter()
     try:
-        return _here.runner.run(assignment, "127.0.0.1", port, meter), meter.done
+        return _here.runner.run(assignment, meeting, meter), meter.done
     except Exception as error:
         return SimpleNamespace(result=None, artifacts={}, error=as_job_error(error)), meter.done
 
@@ -88,9 +88,10 @@ class Ranks:
         for rank, process in enumerate(others, 1):
             process.submit(_start, rank, ranks, device).result()
             process.submit(_prepare, kind).result()
-        port = _prepare(kind)
-        running = [process.submit(_run, assignment, port) for process in others]
-        outcome, done = _run(assignment, port)
+        _prepare(kind)
+        meeting = _here.runner.host(None, self.store)
+        running = [process.submit(_run, assignment, meeting) for process in others]
+        outcome, done = _run(assignment, meeting)
         done_by_rank = [done, *(each.result(120)[1] for each in running)]
         self._published[assignment.job_id] = outcome.artifacts
         return Ended(assignment.job_id, outcome.result, outcome.error, outcome.artifacts, self.store, done_by_rank)

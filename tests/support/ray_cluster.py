@@ -76,6 +76,7 @@ class _Keeper:
 
         (folder / "ray").mkdir()
         os.environ["RAY_TMPDIR"] = str(folder)
+        os.environ["RES_OPTIONS"] = "attempts:0"  # or torch asks DNS for the name of 127.0.0.1
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
         embedded.isolate(folder)
         os.environ["RAY_AUTH_TOKEN"] = Path(os.environ.pop("RAY_AUTH_TOKEN_PATH")).read_text()

@@ -43,6 +43,7 @@ FINISHED = Vigil(heard_at=0, advanced_at=0, returned=True)
     [
         ([WAITING, ADVANCING], []),
         ([FINISHED, ADVANCING], []),
+        ([WAITING, Vigil(heard_at=100, advanced_at=100, returned=True)], []),
         ([WAITING, STUCK], [1]),
         ([ADVANCING, STUCK], [1]),
         ([WAITING, STOPPED_IN_A_COLLECTIVE], [1]),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from muster_workers.assignment import Artifacts, Assignment
-from muster_workers.collectives import Group
+from muster_workers.collectives.group import Group
 from muster_workers.data.inputs import Inputs
 from muster_workers.meter import Meter
 from muster_workers.models.cache import ModelCache

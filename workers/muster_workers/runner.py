@@ -1,13 +1,14 @@
 """Runs one attempt at a job on one rank."""
 
+from collections import deque
 from contextlib import ExitStack
 
 import torch
-import torch.distributed as dist
 
 from muster.wire.kinds import KINDS
-from muster_workers import collectives
 from muster_workers.assignment import Assignment, Outcome
+from muster_workers.collectives import meeting
+from muster_workers.collectives.group import Group
 from muster_workers.context import RankContext
 from muster_workers.data.inputs import Inputs
 from muster_workers.kinds import load_kind
@@ -25,25 +26,26 @@ class Runner:
         self._device = torch.device(device)
         self._threads = threads
         self._models = ModelCache(cache_bytes)
-        self._store: dist.TCPStore | None = None
-        self._group: collectives.Group | None = None
+        self._group: Group | None = None
+        # The last job's stays open too, since a peer may not have left that group yet.
+        self._meetings: deque[meeting.Meeting] = deque(maxlen=2)
         # By default cuDNN rounds float32 to 10 bits of mantissa, and results drift from the CPU's.
         torch.backends.cudnn.allow_tf32 = False
 
-    def prepare(self, kind: str, address: str) -> int | None:
-        """Import the kind. Rank 0 also opens the store where the group will meet, and gives its port."""
+    def prepare(self, kind: str) -> None:
+        # Not at the end of `run`, where peers would take the closed connection for a fault.
         self.close()
         load_kind(kind)
-        if self._rank != 0:
-            return None
-        self._store = collectives.host_store(address)
-        return self._store.port
 
-    def run(self, assignment: Assignment, address: str, port: int, meter: Meter) -> Outcome:
-        """Every rank calls this after `prepare`, with rank 0's address and port. Rank 0's outcome counts."""
+    def host(self, address: str | None, folder: str) -> str:
+        """On rank 0, open a meeting for the next job and give its URI. A gang on one node needs no `address`."""
+        self._meetings.append(meeting.host_across_nodes(address) if address else meeting.host_on_this_node(folder))
+        return self._meetings[-1].uri
+
+    def run(self, assignment: Assignment, meeting_uri: str, meter: Meter) -> Outcome:
+        """Every rank calls this after `prepare`. Rank 0's outcome counts."""
         torch.set_num_threads(self._threads)
-        store = self._store or collectives.join_store(address, port)
-        group = self._group = collectives.Group(store, self._rank, self._size, self._device, meter)
+        group = self._group = Group(meeting.join(meeting_uri), self._rank, self._size, self._device, meter)
         with ExitStack() as cleanup:
             inputs = Inputs(assignment, meter, cleanup)
             context = RankContext(assignment, group, open_storage(assignment.store), inputs, meter, self._models)
@@ -54,7 +56,6 @@ class Runner:
         return Outcome(findings.result.model_dump(mode="json"), context.artifacts, findings.error)
 
     def close(self) -> None:
-        """Leave the last job's group. Not done by `run`: peers would take the closed connection for a fault."""
         if self._group:
             self._group.close()
-        self._group = self._store = None
+            self._group = None

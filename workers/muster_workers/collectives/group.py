@@ -1,39 +1,15 @@
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from muster_workers.collectives.meeting import PATIENCE
 from muster_workers.failures import PeerLost, blame
 from muster_workers.meter import Meter
 
 T = TypeVar("T")
-
-# A rank may wait long for a slow peer. Telling slow from frozen is the scheduler's job.
-_PATIENCE = timedelta(days=20)
-
-
-def host_store(address: str) -> dist.TCPStore:
-    """Open the store through which a group meets, on a free port of `address` alone."""
-    # Left to itself, TCPStore listens on every interface.
-    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        timeout=_PATIENCE,
-        master_listen_fd=listener.detach(),
-    )
-
-
-def join_store(address: str, port: int) -> dist.TCPStore:
-    with blame(PeerLost, "Rank 0 cannot be reached"):
-        return dist.TCPStore(address, port, timeout=_PATIENCE)
 
 
 class Group:
@@ -50,7 +26,7 @@ class Group:
             torch.accelerator.set_device_index(device)
             backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
         with self._collective():
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
     def close(self) -> None:
         dist.destroy_process_group()

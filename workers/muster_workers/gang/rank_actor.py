@@ -64,20 +64,22 @@ class RankActor:
             log_folder=str(Path(context.get_temp_dir(), context.get_session_name(), "logs")),
         )
 
-    def prepare(self, seat: Seat, kind: str, log_path: str) -> int | JobError | None:
-        """Begin a job. Rank 0 gives the port at which the ranks will meet."""
+    def prepare(self, seat: Seat, kind: str, log_path: str) -> str | JobError | None:
+        """Begin a job. Rank 0 gives the URI at which the ranks will meet."""
         self._capture = Capture(log_path)
         self._seat, self._meter = seat, Meter()
         try:
             self._runner = self._runner or self._start_runner(seat)
-            return self._runner.prepare(kind, seat.where.address)
+            self._runner.prepare(kind)
+            address = seat.where.address if seat.spans_nodes else None
+            return self._runner.host(address, seat.where.log_folder) if seat.rank == 0 else None
         except Exception as error:
             return as_job_error(error, seat.rank)
 
-    def run(self, assignment: Assignment, address: str, port: int) -> Outcome | JobError:
+    def run(self, assignment: Assignment, meeting_uri: str) -> Outcome | JobError:
         assert self._runner is not None
         try:
-            return self._runner.run(assignment, address, port, self._meter)
+            return self._runner.run(assignment, meeting_uri, self._meter)
         except BaseException as error:
             return as_job_error(error, self._seat.rank)
 
@@ -103,8 +105,7 @@ class RankActor:
         if device != "cpu" and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
             print(f"Warning: Ray's GPUs on this node are only logical, so this rank runs on the CPU, not {device}")
             device = "cpu"
-        size, cache_bytes = int(seat.environment["WORLD_SIZE"]), self._settings.model_cache_bytes
-        return Runner(seat.rank, size, device, threads=self._threads, cache_bytes=cache_bytes)
+        return Runner(seat.rank, seat.size, device, threads=self._threads, cache_bytes=self._settings.model_cache_bytes)
 
 
 def _choose_interface(address: str) -> None:

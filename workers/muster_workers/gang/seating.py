@@ -19,6 +19,8 @@ class Whereabouts:
 @dataclass(frozen=True)
 class Seat:
     rank: int
+    size: int
+    spans_nodes: bool
     where: Whereabouts
     device: str
     environment: dict[str, str]
@@ -47,7 +49,8 @@ def seat(actors: Sequence[Whereabouts]) -> list[Seat]:
                 "CUDA_VISIBLE_DEVICES": ",".join(visible),  # if unset, a CPU rank would see every GPU
             }
             device = f"cuda:{min(map(visible.index, gpus))}" if gpus else "cpu"
-            seats[i] = Seat(rank, actors[i], device, {name: str(value) for name, value in environment.items()})
+            variables = {name: str(value) for name, value in environment.items()}
+            seats[i] = Seat(rank, len(actors), len(neighbours) < len(actors), actors[i], device, variables)
     return [seats[i] for i in range(len(actors))]
 
 

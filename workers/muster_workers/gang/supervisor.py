@@ -84,7 +84,7 @@ class Supervisor:
 
     async def _run_on_ranks(self, job: Assignment, stall_timeout_s: float) -> Outcome:
         members = self._gang.members
-        port, *_ = await self._watched(
+        meeting, *_ = await self._watched(
             [
                 actor.prepare.remote(seat, job.kind, reader.path)
                 for (actor, seat), reader in zip(members, self._readers, strict=True)
@@ -92,9 +92,9 @@ class Supervisor:
             max(stall_timeout_s, 60),  # loading torch's libraries shows no sign of progress
         )
         self.ranks = [seat.info() for _, seat in members]
-        address, name = members[0].seat.where.address, f"{job.kind} {job.job_id}"
+        name = f"{job.kind} {job.job_id}"
         outcomes: list[Outcome] = await self._watched(
-            [actor.run.options(name=f"{name} rank {seat.rank}").remote(job, address, port) for actor, seat in members],
+            [actor.run.options(name=f"{name} rank {seat.rank}").remote(job, meeting) for actor, seat in members],
             stall_timeout_s,
         )
         calls = [
@@ -141,11 +141,11 @@ class Supervisor:
         except OutOfMemoryError:
             message = f"Ray killed {self._named(rank)} because its node was running out of memory"
             return JobError(code=ErrorCode.OUT_OF_MEMORY, message=message, rank=rank)
-        except RayError as error:
-            why = "its node is gone" if "node" in str(error).partition("\n")[2].lower() else "it crashed or was killed"
-            return JobError(code=ErrorCode.WORKER_LOST, message=f"Lost {self._named(rank)}: {why}", rank=rank)
+        except RayError:
+            message = f"Lost {self._named(rank)}: its process crashed or was killed, or its node is gone"
+            return JobError(code=ErrorCode.WORKER_LOST, message=message, rank=rank)
         finally:
-            self._vigils[rank].returned = True
+            self._vigils[rank].hear_return(time.monotonic())
 
     async def _take_pulses(self, rank: int) -> None:
         while True:

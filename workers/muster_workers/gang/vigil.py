@@ -22,6 +22,9 @@ class Vigil:
             self.advanced_at = now
         self.heard_at, self.activity, self.waiting = now, activity, waiting
 
+    def hear_return(self, now: float) -> None:
+        self.advanced_at, self.returned = now, True
+
     def is_silent(self, now: float) -> bool:
         return now - self.heard_at > _SILENT_AFTER_S
 
@@ -31,7 +34,8 @@ def frozen_ranks(vigils: Sequence[Vigil], now: float, timeout_s: float) -> list[
     running = {rank: vigil for rank, vigil in enumerate(vigils) if not vigil.returned}
     stuck = [rank for rank, vigil in running.items() if now - vigil.advanced_at > timeout_s]
     frozen = [rank for rank in stuck if not running[rank].waiting or now - running[rank].heard_at > timeout_s]
-    if frozen or len(stuck) < len(running) or any(vigil.is_silent(now) for vigil in running.values()):
+    if frozen or any(vigil.is_silent(now) for vigil in running.values()):
         return frozen
-    # All wait for each other. The margin lets a rank that has just fallen silent show as that.
-    return stuck if all(now - running[rank].advanced_at > timeout_s + _SILENT_AFTER_S for rank in stuck) else []
+    # The margin lets a rank that has just fallen silent show as that.
+    deadlocked = all(now - vigil.advanced_at > timeout_s + _SILENT_AFTER_S for vigil in vigils)
+    return stuck if deadlocked else []
