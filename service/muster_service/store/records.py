@@ -67,9 +67,9 @@ def page(
     for key, value in labels:
         label = schema.labels.alias()
         query = query.join(label, label.c.job == jobs.c.seq).where(label.c.key == key)
+        order = label.c.job  # the same number, but so named that the label's index gives the order too
         if value is not None:
-            # The same number, but named so the label's index gives the order too.
-            query, order = query.where(label.c.value == value), label.c.job
+            query = query.where(label.c.value == value)
     for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind):
         if wanted is not None:
             query = query.where(column == wanted)

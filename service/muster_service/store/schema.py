@@ -77,6 +77,7 @@ labels = Table(
     _job_column(),
     Column("key", Text, primary_key=True),
     Column("value", Text, nullable=False),
+    Index("labels_by_key", "key", "job"),
     Index("labels_by_value", "key", "value", "job"),
 )
 

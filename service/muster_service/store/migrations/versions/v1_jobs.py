@@ -47,6 +47,7 @@ def upgrade() -> None:
         sa.Column("key", sa.Text, primary_key=True),
         sa.Column("value", sa.Text, nullable=False),
     )
+    op.create_index("labels_by_key", "labels", ["key", "job"])
     op.create_index("labels_by_value", "labels", ["key", "value", "job"])
     op.create_table("dependencies", _job(), _job("parent"))
     op.create_index("dependencies_by_parent", "dependencies", ["parent"])
