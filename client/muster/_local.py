@@ -15,6 +15,8 @@ from muster.errors import Unavailable
 from muster.home import Home
 
 _START_TIMEOUT_S = 180
+# Inherited, these would have the block take over a shared service's cluster or jobs.
+_OF_ANOTHER_SERVICE = ("MUSTER_DATABASE", "MUSTER_RAY_ADDRESS", "MUSTER_RETENTION_DAYS", "MUSTER_STORE")
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def local(
             "MUSTER_STORE": store,
             "MUSTER_ALLOW_NETWORKS": ",".join(allow_networks),
         }
-        environment = os.environ | {name: str(value) for name, value in chosen.items() if value}
+        environment = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_SERVICE}
+        environment |= {name: str(value) for name, value in chosen.items() if value}
         environment |= {"MUSTER_TOKEN": token, "MUSTER_HOST": "127.0.0.1", "MUSTER_PORT": "0"}
         output = Path(scratch, "output")
         with (

@@ -9,8 +9,9 @@ import psutil
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 
-from muster_service import embedded
+from muster_service import embedded, preflight
 from muster_service.api.app import application
 from muster_service.scheduler import actor
 from muster_service.settings import Deployment, Settings, StartupError
@@ -23,6 +24,7 @@ _QUIET: dict[str, Any] = {"log_level": "WARNING", "enable_access_log": False}
 @contextmanager
 def ray_cluster(settings: Settings) -> Iterator[str | None]:
     """Connect to Ray, and give its dashboard's URL."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     options: dict[str, Any] = {"address": settings.ray_address}
     if not settings.ray_address:
         options = {"address": "local", "num_cpus": settings.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
@@ -44,10 +46,24 @@ def cluster_name() -> str:
 
 
 @contextmanager
+def sole_use_of_cluster(settings: Settings) -> Iterator[int]:
+    """Clear the way on a cluster that we have joined, and give the API's port. Leaves the cluster as it was."""
+    holder: Any = ray.remote(_Presence)
+    try:
+        presence = holder.options(name="muster-serve", **actor.ON_THE_HEAD_NODE).remote()
+    except ValueError:
+        raise StartupError(f"Another `muster serve` already uses the Ray cluster at {settings.ray_address}") from None
+    _remove(settings)  # what a `muster serve` that was killed has left
+    try:
+        yield _port_on_cluster(settings)
+    finally:
+        _remove(settings)
+        ray.kill(presence)
+
+
+@contextmanager
 def service(deployment: Deployment) -> Iterator[None]:
     settings = deployment.settings
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    _remove(settings)  # what a `muster serve` that was killed has left on a cluster that lives on
     try:
         scheduler = actor.find_or_start(deployment)
         serve.start("HeadOnly", {"host": settings.host, "port": settings.port}, logging_config=_QUIET)
@@ -55,16 +71,26 @@ def service(deployment: Deployment) -> Iterator[None]:
         ray.get(scheduler.wake.remote())
         yield
     finally:
-        if settings.ray_address:
-            _remove(settings)
-        else:  # the rest goes with Ray
-            actor.drain(settings.drain_s)
+        actor.drain(settings.drain_s)
+
+
+class _Presence:
+    """An actor that dies with `muster serve`, so that its name is a lock."""
+
+
+def _port_on_cluster(settings: Settings) -> int:
+    # Serve has one address for a whole cluster, and merely warns when it is asked for another.
+    running = _get_global_client(raise_if_no_controller_running=False)
+    if running is None:
+        return preflight.free_port(settings.host, settings.port)
+    host, port = running.http_config.host, int(running.http_config.port)
+    if (host, port) != (settings.host, settings.port):
+        raise StartupError(f"Ray Serve already listens on this cluster; to share it, give --host {host} --port {port}")
+    return port
 
 
 def _remove(settings: Settings) -> None:
     """Take Muster off the cluster, and leave anybody else's applications alone."""
-    if not settings.ray_address:
-        return
     actor.drain(settings.drain_s)
     with suppress(RayError):
         applications = serve.status().applications

@@ -36,10 +36,10 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     home = Home(settings.home)
     stack.enter_context(preflight.sole_use_of(home))
     token = settings.token or SecretStr(embedded.lasting_secret(home.token_file))
-    settings.port = preflight.free_port(settings.host, settings.port)
     for secret in ("MUSTER_TOKEN", "MUSTER_DATABASE"):
         os.environ.pop(secret, None)  # or every rank would inherit it
     if not settings.ray_address:
+        settings.port = preflight.free_port(settings.host, settings.port)
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     preflight.migrate(settings)
     preflight.probe_store(settings)
@@ -52,6 +52,8 @@ def _start(settings: Settings, stack: ExitStack) -> None:
 
     dashboard_url = stack.enter_context(launch.ray_cluster(settings))
     _interrupt_on_signals()  # Ray has replaced the handlers
+    if settings.ray_address:
+        settings.port = stack.enter_context(launch.sole_use_of_cluster(settings))
     cluster_name = launch.cluster_name() if settings.ray_address else f"{socket.gethostname()}:{home.path}"
     stack.enter_context(launch.service(Deployment(settings, token, cluster_name, environment)))
     url = _url(settings)

@@ -1,12 +1,14 @@
 """`--ray-address`, on a head and two nodes. Each node has a CPU; one also has a second, and two logical GPUs."""
 
+import os
 import signal
+import subprocess
 
 import pytest
 
 from tests.support.jobs import ENDLESS, QUICK, HeldJob, running, waits_because
 from tests.support.ray_cluster import RayCluster
-from tests.support.service import Service, is_alive, titled
+from tests.support.service import MUSTER, Service, is_alive, titled
 from tests.support.waiting import until
 
 
@@ -110,6 +112,16 @@ def test_a_scheduler_that_wakes_after_its_lease_cannot_publish(client, cluster, 
     assert (held.job.refresh().info, held.job.artifacts(), held.job.logs()) == published
     assert held.job.result.metrics["accuracy"] == 86 / 96
     assert all("/attempts/2/" in artifact.uri for artifact in held.job.artifacts())
+
+
+def test_a_second_service_is_refused_until_the_first_is_killed(joined, cluster, tmp_path):
+    command = [*MUSTER, "serve", "--ray-address", cluster.address, "--home", tmp_path, "--port", "0"]
+    second = subprocess.run(command, env=os.environ | cluster.environment, capture_output=True, text=True, timeout=90)
+    assert second.returncode == 2
+    assert "already uses the Ray cluster" in second.stderr
+    joined.stop(signal.SIGKILL)
+    until(lambda: "_Presence" not in cluster.actors())
+    assert joined.start().client.netcheck(**QUICK, workers=1).wait().result.correct
 
 
 def test_stopping_leaves_the_cluster_as_it_was(joined, cluster):

@@ -53,8 +53,8 @@ def test_a_cancel_ends_the_ranks_and_a_retry_at_another_size_reuses_their_work(c
     assert next(followed).startswith("[rank 2] ")
     assert held.job.cancel().state == "cancelled"
     until(lambda: not any(is_alive(rank.pid) for rank in ranks))
-    assert any("Unit 2 done" in line for line in followed)
-    until(lambda: [artifact.name for artifact in held.job.artifacts()] == ["logs.txt"])
+    assert any("Unit 2 done" in line for line in list(followed))
+    assert [artifact.name for artifact in held.job.artifacts()] == ["logs.txt", "result.json"]
     held.release()
     retried = held.job.retry(workers=1)
     held.assert_finished_once(retried)
@@ -82,6 +82,8 @@ def test_a_rank_stopped_inside_a_collective_is_named_and_ended(client):
 
 def test_a_deadline_ends_a_job_that_is_making_progress(client):
     assert error_of(client.netcheck(**ENDLESS, workers=1, timeout_s=2)).code == "timeout"
+    client.netcheck(**QUICK, workers=1).wait()
+    assert error_of(client.netcheck(**ENDLESS, workers=1, timeout_s=1e-6)).code == "timeout"  # on a warm gang
 
 
 def test_a_killed_scheduler_is_replaced_and_its_job_resumes(service, tmp_path):

@@ -1,16 +1,9 @@
-import os
-import signal
-
 import pytest
 
 import muster
 from tests.support.jobs import ENDLESS, QUICK, numbers_table, running, scripted, waits_because
-from tests.support.service import is_alive
+from tests.support.service import is_alive, titled
 from tests.support.waiting import until
-
-
-def warm_shapes(client):
-    return [(gang.resources.workers, gang.resources.cpus_per_worker) for gang in client.cluster().warm_gangs]
 
 
 def test_jobs_start_by_priority_then_age(client):
@@ -62,20 +55,17 @@ def test_a_pipeline_runs_in_order_and_a_cancelled_parent_ends_it(client):
     assert failed.value.error.code == third.refresh().error.code == "dependency_failed"
 
 
-def test_a_warm_gang_is_reused_and_its_death_costs_no_attempt(client):
-    shape = {"workers": 1, "cpus_per_worker": 1.5}
-    client.netcheck(**QUICK, **shape).wait()
-    until(lambda: (1, 1.5) in warm_shapes(client))
-    ranks = []
-    for _ in range(2):
-        job = running(client.netcheck(sizes=[4], iterations=30_000, **shape))
-        ranks.append(job.ranks)
-        job.wait()
-        until(lambda: (1, 1.5) in warm_shapes(client))
-    assert ranks[0] == ranks[1]
-    os.kill(ranks[0][0].pid, signal.SIGKILL)
-    until(lambda: not is_alive(ranks[0][0].pid))
-    assert client.netcheck(**QUICK, **shape).wait().attempt == 1
+def test_a_warm_gang_is_reused_and_its_death_costs_no_attempt(service):
+    def run_and_find_rank():
+        assert service.client.netcheck(**QUICK, workers=1, cpus_per_worker=4).wait().attempt == 1
+        until(lambda: [gang.resources.cpus_per_worker for gang in service.client.cluster().warm_gangs] == [4])
+        return until(lambda: len(ranks := titled(service.processes(), "ray::RankActor")) == 1 and ranks[0])
+
+    rank = run_and_find_rank()
+    assert run_and_find_rank() == rank
+    rank.kill()
+    until(lambda: not is_alive(rank))
+    assert run_and_find_rank() != rank
 
 
 def test_nothing_of_one_jobs_code_is_seen_by_the_next(client, tmp_path):

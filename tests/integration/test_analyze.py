@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torchvision
 import transformers
 
 from tests.support.jobs import MODELS
@@ -62,6 +63,7 @@ def test_a_model_far_larger_than_memory_is_counted_from_its_config(ranks, truth,
         (net("layer", [5, 3, 10], name="LSTM", args=[10, 20]), 15 * 4 * 20 * 30),
         (net("layer", [1, 64, 56, 56], name="ConvTranspose2d", args=[64, 32, 4, 2, 1]), 56 * 56 * 64 * 32 * 16),
         (net("layer", [1, 8, 10, 10], name="Conv2d", args=[8, 16, 3], groups=4), 64 * 16 * 2 * 9),
+        (net("Inferring", [3, 64], in_features=64, out_features=32), 2 * 3 * 64 * 32),
         (net("Attention", *[[1, 12, 64, 64]] * 3), 2 * 12 * 64**3),
         (net("encoder"), 6 * (4 * 128 * 512**2 + 2 * 128 * 512 * 2048 + 2 * 128**2 * 512)),
     ],
@@ -69,6 +71,18 @@ def test_a_model_far_larger_than_memory_is_counted_from_its_config(ranks, truth,
 def test_layers_match_their_formulas(ranks, params, macs):
     result = ranks.succeed("analyze", **params).result
     assert (result["macs"], result["flops"], result["complete"]) == (macs, 2 * macs, True)
+
+
+def test_fvcore_is_skipped_where_activations_would_not_fit(ranks):
+    result = ranks.succeed("analyze", **net("layer", [100_000, 1], name="Linear", args=[1, 100_000])).result
+    assert (result["macs"], result["fvcore"]) == (10**10, None)
+
+
+@pytest.mark.parametrize(("name", "revision"), [("googlenet", "DEFAULT"), ("vit_b_16", "IMAGENET1K_SWAG_E2E_V1")])
+def test_torchvision_models_are_built_as_their_weights_were_published(ranks, name, revision):
+    published = torchvision.models.get_model_weights(name)[revision].meta
+    macs, parameters = counts(ranks.succeed("analyze", model=f"torchvision:{name}", revision=revision))
+    assert (round(macs / 1e9, 3), parameters) == (published["_ops"], published["num_params"])
 
 
 def test_a_model_that_needs_values_runs_on_real_tensors_and_says_so(ranks):
@@ -119,6 +133,8 @@ def test_bad_input_is_named(ranks, params, code, words):
     assert words in ranks.refuse("analyze", code, **params)
 
 
-def test_a_misspelt_config_override_is_not_ignored(ranks, tmp_path):
+def test_a_misspelt_config_override_or_architecture_is_not_ignored(ranks, tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
     assert "'num_hidden_layers'?" in ranks.refuse("analyze", model=f"hf:{tmp_path}", model_args={"num_hiden_layers": 1})
+    misspelt = {"architectures": ["BERTForMaskedLM"]}
+    assert "'BertForMaskedLM'?" in ranks.refuse("analyze", model=f"hf:{tmp_path}", model_args=misspelt)

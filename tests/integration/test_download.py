@@ -69,16 +69,19 @@ def test_each_row_is_stored_or_has_an_error_class(ranks, site):
             handler.wfile.write(b".")
             time.sleep(0.05)
 
-    good = site.add("good", b"body")
+    def coded(body, coding="gzip"):
+        return lambda handler: handler.reply(200, body, Content_Encoding=coding)
+
+    signed = site.add("a%2Fb?sign=c%2Fd%3A%7E", b"body")
     expected = {
         site.add("flaky", replies(503, 500, 200)): (None, 3),
         site.add("limited", replies(429, 200, Retry_After=1)): (None, 2),
-        site.add("moved", replies(302, Location=good)): (None, 1),
-        site.add("zipped", lambda handler: handler.reply(200, gzip.compress(b"body"), Content_Encoding="gzip")): (
-            None,
-            1,
-        ),
-        site.add("a%2Fb?sign=c%2Fd%3D", b"body"): (None, 1),
+        site.add("moved", replies(302, Location=signed, Content_Security_Policy="x" * 9000)): (None, 1),
+        site.add("loop", replies(302, Location="loop")): ("redirect", 11),
+        site.add("zipped", coded(gzip.compress(b"bo") + gzip.compress(b"dy"), "x-gzip")): (None, 1),
+        site.add("half-zipped", coded(gzip.compress(b"body")[:-9])): ("truncated", 4),
+        site.add("brotli", coded(b"?", "br")): ("content_coding", 1),
+        signed: (None, 2),
         site.add("caf%C3%A9%20x", b"body").replace("caf%C3%A9%20x", "café x"): (None, 0),
         site.add("gone", replies(404)): ("http_404", 1),
         site.add("down", replies(503)): ("http_503", 4),

@@ -189,6 +189,28 @@ def test_a_factorys_random_layers_are_reported_and_alike_on_all_ranks(ranks, tmp
     assert "0.weight, 0.bias, 5.weight, 5.bias randomly initialised" in one["warnings"][0]
 
 
+def test_classes_may_be_a_mapping_and_a_final_softmax_is_noticed(ranks, tmp_path):
+    params = {"model": "python:nets:softmaxed", "code": str(MODELS)} | image_table(tmp_path, label=lambda _: "b")
+    ended = ranks.succeed("evaluate", **params)
+    assert ended.rows("predictions.parquet")[0]["label"] == 1
+    assert "probabilities, not logits" in ended.result["warnings"][-1]
+
+
+def test_a_decoder_scores_alike_at_any_batch_size_and_its_long_texts_are_cut(ranks, tmp_path):
+    words = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "[PAD]", *"abc"]  # its padding id is not the model's
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.LlamaConfig(
+        vocab_size=8, pad_token_id=3, max_position_embeddings=16, initializer_range=0.5, **sizes
+    )
+    transformers.LlamaForSequenceClassification(config).save_pretrained(tmp_path)
+    (tmp_path / "t.csv").write_text(f"text,label\na,0\nb c a,1\n{'c ' * 40},0\n")
+    params = {"model": f"hf:{tmp_path}", "task": "text-classification", "data": str(tmp_path / "t.csv")}
+    alone, together = (ranks.succeed("evaluate", **params, batch_size=size) for size in (1, 16))
+    assert predicted(together) == [(best, pytest.approx(score, abs=1e-5)) for best, score in predicted(alone)]
+    assert together.result["truncated"] == 1
+
+
 def test_timm_uses_its_published_weights_preprocessing_and_names(ranks, tmp_path):
     hub_model("timm/resnet18.a1_in1k")
     params = {"model": "timm:resnet18.a1_in1k"} | image_table(tmp_path, IMAGES[:3], lambda _: "Goldfish")
@@ -254,6 +276,7 @@ def test_a_hugging_face_model_without_a_head_or_a_tokenizer_is_refused(ranks, tm
         ("text,label\n", {}, "has no samples"),
         ("text,label\n1,1\n", {"columns": {"input": "txet"}}, "no column 'txet'; did you mean 'text'?"),
         ("text_a,text_b,label\n1,2,1\n", {}, "several columns that fit ('text_a', 'text_b')"),
+        ("question,sentence,label\n1,2,1\n", {}, "several columns that fit"),
         ("text,label\n1,1\n2,prime\n", {}, "no class 'prime'"),
         ("text,label\n1,1\n", {"data": "/no/such.csv"}, "/no/such.csv"),
         ("text,label\n1,1\n", {"model": "timm:resnet18", "code": None, "weights": __file__}, "takes images"),

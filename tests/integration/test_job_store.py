@@ -12,7 +12,7 @@ import muster
 from muster.wire.jobs import JobError, Progress, RankInfo, Resources
 from muster.wire.requests import parse_job
 from muster_service.scheduler import retention
-from muster_service.store import attempts, queue, records, schema, submissions
+from muster_service.store import attempts, deletions, queue, records, schema, submissions
 from muster_service.store.database import Database
 from muster_service.store.errors import NoSuchJob, WrongState
 from muster_service.store.submissions import Idempotency, Submission
@@ -155,6 +155,15 @@ def test_faults_spend_attempts_and_drains_do_not(store):
     assert (store.get(job).attempt, store.get(job).error.code) == (3, "worker_lost")
 
 
+def test_a_deadline_runs_from_the_first_start_even_while_the_job_waits(store):
+    overdue, unstarted, patient = store.add(timeout_s=0.01), store.add(timeout_s=0.01), store.add(timeout_s=99)
+    for job in (overdue, patient):
+        store.do(attempts.hand_back, store.claim(job))
+    assert until(lambda: store.do(attempts.fail_overdue)) == 1
+    assert (store.get(overdue).error.code, store.heads()) == ("timeout", [unstarted, patient])
+    assert 0 < store.do(attempts.claim, patient, "one", 60).seconds_left < 99
+
+
 def test_a_final_state_is_never_left(store):
     cancelled, succeeded = store.add(), store.add()
     fence = store.claim(cancelled)
@@ -228,17 +237,20 @@ def test_only_an_ended_job_that_nobody_needs_is_deleted(store):
     parent = store.add(labels={"a": "b"})
     child = store.add(after=[parent])
     with pytest.raises(WrongState, match="cancel it first"):
-        store.do(records.delete, parent)
+        store.do(deletions.delete, parent)
     fence = store.claim(parent)
     store.beat(fence, [(0, "line\n")])
     store.publish(fence)
     with pytest.raises(WrongState, match=child):
-        store.do(records.delete, parent)
+        store.do(deletions.delete, parent)
     store.do(records.cancel, child)
     for job in (parent, child):
-        store.do(records.delete, job)
+        store.do(deletions.delete, job)
     with pytest.raises(NoSuchJob):
         store.get(parent)
+    assert set(store.do(deletions.pending)) == {parent, child}
+    for job in (parent, child):
+        store.do(deletions.forget, job)
     assert not any(store.do(lambda c, t=table: c.execute(t.select()).all()) for table in schema.metadata.sorted_tables)
 
 
@@ -246,13 +258,18 @@ def test_retention_clears_old_jobs_and_what_faults_left(store, moto, monkeypatch
     for name, value in moto.environment.items():
         monkeypatch.setenv(name, value)
     storage = S3Storage(moto.new_bucket())
-    old, recent, live = store.add(), store.add(), store.add()
-    for job in (old, recent):
+    old, recent, deleted, live = (store.add() for _ in range(4))
+    for job in (old, recent, deleted):
         store.publish(store.claim(job))
+    store.do(deletions.delete, deleted)
     store.do(lambda c: c.execute(schema.jobs.update().where(schema.jobs.c.id == old).values(finished_at=1)))
-    for job in (old, recent, live, "deleted"):
+    for job in (old, recent, deleted, live, "anothers"):
         storage.put(f"jobs/{job}/attempts/1/a", b"")
         storage.client.create_multipart_upload(Bucket=storage.bucket, Key=f"jobs/{job}/attempts/1/b")
+
+    asyncio.run(retention.sweep(store.database, storage, retention_s=None))
+    assert set(storage.children("jobs")) == {old, recent, live, "anothers"}
     asyncio.run(retention.sweep(store.database, storage, retention_s=3600))
-    assert {job.id for job in store.do(records.page, limit=9).jobs} == set(storage.children("jobs")) == {recent, live}
-    assert [upload.key for upload in storage.unfinished_uploads()] == [f"jobs/{live}/attempts/1/b"]
+    assert {job.id for job in store.do(records.page, limit=9).jobs} == {recent, live}
+    assert set(storage.children("jobs")) == {recent, live, "anothers"}
+    assert {upload.key.split("/")[1] for upload in storage.unfinished_uploads()} == {live, "anothers"}

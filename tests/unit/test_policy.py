@@ -68,6 +68,12 @@ def test_small_jobs_pass_a_large_one_only_for_a_while():
     assert list(decide(queue, nodes, [], policy=policy, now=111).cold_starts) == ["large"]
 
 
+def test_a_long_job_on_one_node_does_not_let_small_ones_keep_the_other():
+    policy, queue = Policy(0), {"large": shape(1, 4), "small": shape(1)}
+    arguments = queue, [node("a", 4), node("b", 4)], [on("a", 1), on("b", 1)]
+    assert [list(decide(*arguments, policy=policy).cold_starts) for _ in range(2)] == [["small"], []]
+
+
 def test_room_held_for_a_gpu_job_leaves_spare_cpus_to_others():
     policy, queue = Policy(0), {"large": shape(2, gpus=1), "gpu": shape(1, gpus=1), "cpu": shape(1)}
     arguments = queue, [node("a", 8, 2)], [on("a", 1, gpus=1)]

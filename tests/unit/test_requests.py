@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -22,6 +23,7 @@ EVALUATE = {"model": "timm:resnet18", "task": "image-classification", "data": "/
         ({"resources": {"workers": 0}}, "resources.workers", "greater than or equal to 1"),
         ({"name": "a\x1b[2Jb"}, "name", "control characters"),
         ({"name": "\ud800"}, "body", "JSON cannot carry"),
+        ({"params": json.loads("[" * 40 + "]" * 40)}, "body", "nested more than 32 deep"),
         ({"timeout_s": float("nan")}, "body", "JSON cannot carry"),
         ({"params": EVALUATE | {"batchsize": 1}}, "params.batchsize", "did you mean 'batch_size'?"),
         ({"params": EVALUATE | {"columns": {"lable": "y"}}}, "params.columns.lable", "did you mean 'label'?"),

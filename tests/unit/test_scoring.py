@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from muster_workers.failures import BadInput
 from muster_workers.kinds.evaluate import scores
-from muster_workers.kinds.evaluate.labels import class_indices
+from muster_workers.kinds.evaluate.labels import class_indices, could_be_indices
 from muster_workers.models.cache import ModelCache
 from muster_workers.models.classifier import Classifier
 
@@ -43,6 +43,13 @@ def test_labels_are_indices_or_names(labels, classes, expected):
 def test_a_label_that_the_model_lacks_is_never_scored(labels, classes, words):
     with pytest.raises(BadInput, match=words):
         class_indices(labels, classes, 2)
+
+
+def test_labels_with_two_readings_are_noticed():
+    def doubtful(*labels):
+        return could_be_indices(class_indices(labels, ["1", "2", "3"], 3), 3)
+
+    assert [doubtful("1", "2"), doubtful("1", "3"), doubtful("0", "1")] == [True, False, False]
 
 
 @st.composite

@@ -3,7 +3,7 @@ import gzip
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from muster_workers.data.tables import Column, Table
@@ -56,7 +56,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, way):
 
 def test_stray_quotes_in_tsv_neither_join_rows_nor_vanish(tmp_path):
     texts = ['"it opens here', "plain", 'and closes here"', '"whole"']
-    content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+    content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts).replace("plain\t1", "plain\t1\t")
     assert [text for text, _ in read(tmp_path, content)] == texts
 
 
@@ -67,6 +67,8 @@ def test_stray_quotes_in_tsv_neither_join_rows_nor_vanish(tmp_path):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_whatever_a_csv_writer_saves_comes_back(tmp_path, rows, separator, quoting, encoding):
+    # Such a cell is byte for byte two rows with stray quotes, which is how it is read.
+    assume(not (separator == "\t" and any("\t" in text and "\n" in text for text, _ in rows)))
     saved = io.StringIO()
     csv.writer(saved, delimiter=separator, quoting=quoting).writerows([("text", "label"), *rows])
     assert read(tmp_path, saved.getvalue().encode(encoding)) == [list(row) for row in rows]
@@ -78,6 +80,9 @@ def test_whatever_a_csv_writer_saves_comes_back(tmp_path, rows, separator, quoti
         ("", "is empty"),
         ("text,label\nfine,1\none, two,0\n", "Line 3 of data.csv has 3 cells"),
         ('text,label\nfine,1\n"never closed,0\nlost,1\n', "line 3 of data.csv has a stray quote"),
+        ('text\tlabel\n"open\t1\nclose"\t0\nshort\n', "line 2 of data.csv has a stray quote"),
+        (b"text,label\n\xf4\xe8\xeb\xfc\xec,1\n", "Line 2 of data.csv is not valid UTF-8"),
+        (",review,label\n0,fine,1\n1,bad,0\n", "Its columns are '', 'review', 'label'"),
         ("text,stars\nfine,1\n", "no column 'label'. Its columns are 'text', 'stars'"),
         ("text,label,Label\nfine,1,0\n", "several columns"),
         (CLEAN.encode() + b"caf\xe9,1\n", "Line 4 of data.csv is not valid UTF-8"),
@@ -104,6 +109,10 @@ A, B = "http://a.test/w_1,h_2/a.png", "https://b.test/b;v=1"
         ("urls.csv", f'"{A}"\n"{B}"\n', [{"url": A}, {"url": B}]),
         ("urls.csv", f"photo\n{B}\n", [{"url": B}]),
         ("urls.csv", f"id,photo\n007,{B}\n", [{"url": B, "id": "007"}]),
+        ("urls.csv", f",src\n0,{B}\n", [{"url": B}]),
+        ("urls.csv", f"a.test/0.jpg\n{B}\n", [{"url": "a.test/0.jpg"}, {"url": B}]),
+        ("urls.txt", f"src,caption\n{B},hi\n", [{"url": B, "caption": "hi"}]),
+        ("urls.txt", f"My list\n{A}\n{A}\n", [{"url": "My list"}, {"url": A}, {"url": A}]),
         ("urls.csv", f"link,url\nx,{B}\n", [{"url": B, "link": "x"}]),
         ("urls.tsv", f"Caption\turl\tkey\nhi\t{A}\tk\n", [{"url": A, "caption": "hi", "manifest_key": "k"}]),
     ],

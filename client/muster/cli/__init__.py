@@ -1,5 +1,6 @@
 """The `muster` command."""
 
+import io
 import sys
 
 import typer
@@ -35,6 +36,8 @@ for command in (
 
 def main() -> None:
     """Exit with 0 on success, 1 if the job failed, and 2 for bad usage or a request that could not be made."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may not fit the terminal's encoding
     try:
         app(prog_name="muster")
     except (MusterError, OSError) as error:

@@ -14,6 +14,8 @@ from muster.wire.uris import job_reference
 P = TypeVar("P", bound=Params)
 R = TypeVar("R", bound=Request)
 
+_DEEPEST = 32
+
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 
 
@@ -23,7 +25,7 @@ class ResourceRequest(Request):
     workers: int | None = Field(None, ge=1, le=4096)
     cpus_per_worker: float | None = Field(None, ge=0.01, le=4096)
     gpus_per_worker: int | None = Field(None, ge=0, le=4096)
-    memory_gb_per_worker: float | None = Field(None, ge=0.001, le=10**6)
+    memory_gb_per_worker: float | None = Field(None, ge=0.001, le=10**5)
     accelerator_type: str | None = Field(None, pattern=r"^[\w.-]{1,63}$")
     """As Ray names it, such as `A100`."""
 
@@ -70,6 +72,8 @@ def refusal(field: str, message: str) -> BadRequest:
 
 def parse(model: type[R], body: object) -> R:
     """Validate decoded JSON, or raise `BadRequest` naming each bad field."""
+    if _nests_deeper(body, _DEEPEST):
+        raise refusal("body", f"is nested more than {_DEEPEST} deep")
     try:
         # Python's JSON lets NaN and half a surrogate pair through; databases and clients do not.
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
@@ -89,3 +93,10 @@ def parse_job(body: object) -> JobRequest[Params]:
         what = "required" if kind is None else f"unknown kind {kind!r:.80}"
         raise refusal("kind", what + suggestion(str(kind or ""), KINDS))
     return parse(REQUEST_TYPES[kind], body)
+
+
+def _nests_deeper(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_nests_deeper(item, depth - 1) for item in items)

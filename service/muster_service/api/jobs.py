@@ -6,13 +6,15 @@ from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query
+from fastapi.concurrency import run_in_threadpool
 
 from muster.wire.base import suggestion
 from muster.wire.jobs import JobInfo, JobPage, State
 from muster.wire.kinds import KINDS
 from muster.wire.requests import refusal
 from muster_service.api.backend import JobId, Uses
-from muster_service.store import records
+from muster_service.store import deletions, records
+from muster_workers.failures import StorageFailed
 from muster_workers.storage import layout
 
 router = APIRouter()
@@ -64,5 +66,6 @@ async def cancel_job(job_id: JobId, backend: Uses) -> JobInfo:
 @router.delete("/jobs/{id}", status_code=204)
 async def delete_job(job_id: JobId, backend: Uses) -> None:
     """Remove an ended job, with its logs and artifacts."""
-    await backend.database.write(records.delete, job_id)
-    await asyncio.to_thread(backend.storage.delete_folder, layout.job_folder(job_id))
+    await backend.database.write(deletions.delete, job_id)
+    with suppress(StorageFailed):  # the scheduler's sweep finishes the work
+        await run_in_threadpool(backend.storage.delete_folder, layout.job_folder(job_id))

@@ -8,6 +8,7 @@ from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, RedirectResponse, StreamingResponse
 
 from muster.wire.base import suggestion
@@ -62,10 +63,10 @@ async def get_artifact(job_id: JobId, name: Annotated[str, Path(pattern=NO_NUL)]
         names = await backend.database.read(records.artifacts_of, job_id, limit=1000)
         raise HTTPException(404, f"Job {job_id} has no artifact {name!r:.200}{suggestion(name, names)}")
     path = PurePosixPath(name)
-    if url := await asyncio.to_thread(backend.storage.presigned_url, stored.key, path.name):
+    if url := await run_in_threadpool(backend.storage.presigned_url, stored.key, path.name):
         return RedirectResponse(url)
     chunks = backend.storage.stream(stored.key)
-    first = await asyncio.to_thread(next, chunks, b"")  # so that a lost file is an error, not a cut reply
+    first = await run_in_threadpool(lambda: next(chunks, b""))  # so that a lost file is an error, not a cut reply
     headers = _NO_SNIFFING | {
         "Content-Length": str(stored.size),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.name, safe='')}",
@@ -78,15 +79,16 @@ async def _log_text(database: Database, job_id: str, rank: int | None, follow: b
     cursor = 0
     while True:
         try:
-            # The state is read first, so that no line can come between the last page and the end.
-            state = (await database.read(records.states, [job_id])).get(job_id)
+            # Asked first, so that no line can come between the last page and the end.
+            goes_on = follow and await database.read(records.log_may_grow, job_id)
             text, cursor = await database.read(records.log_page, job_id, rank=rank, cursor=cursor, limit=_LOG_ROWS)
         except DatabaseUnavailable:
-            text = ""
-        else:
-            if not text and (not follow or state is None or state.ended):
-                return
+            if not follow:
+                raise
+            goes_on, text = True, ""
         if text:
             yield text
-        else:
+        elif goes_on:
             await asyncio.sleep(_FOLLOW_POLL_S)
+        else:
+            return

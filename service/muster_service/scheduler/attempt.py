@@ -4,11 +4,12 @@ import asyncio
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from muster.wire.jobs import ErrorCode, JobError
+from muster.wire.jobs import ErrorCode
 from muster.wire.requests import parse_job
 from muster_service.settings import Settings
 from muster_service.store import attempts
@@ -18,11 +19,14 @@ from muster_workers.assignment import Artifacts, Assignment, Outcome
 from muster_workers.failures import StorageFailed, as_job_error
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.supervisor import Supervisor
-from muster_workers.storage import layout, open_storage
+from muster_workers.storage import Stored, layout, open_storage
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
+
+# Their own, so that retries against a store that is down do not hold up scheduling.
+_storage_threads = ThreadPoolExecutor(16, "storage")
 
 _HEARTBEAT_S = 0.5  # also how soon a cancel is noticed
 _STARTING_HEARTBEAT_S = 0.2
@@ -80,11 +84,10 @@ class Attempt:
             )
             self._leaves_state = request.params.runs_user_code()
             try:
-                async with asyncio.timeout(request.timeout_s and request.timeout_s - self._claim.running_for_s):
+                async with asyncio.timeout(self._claim.seconds_left):
                     return await self._supervisor.run(assignment, request.stall_timeout_s)
             except TimeoutError:
-                message = f"The job did not end within {request.timeout_s:g} s (`timeout_s`)"
-                return Outcome(error=JobError(code=ErrorCode.TIMEOUT, message=message))
+                return Outcome(error=attempts.timed_out(request.timeout_s))
         except Exception as error:
             _log.exception("Job %s hit a bug in Muster", self._claim.job_id)
             return Outcome(error=as_job_error(error))
@@ -115,20 +118,21 @@ class Attempt:
         if error and error.code == ErrorCode.WORKER_LOST and self._claim.attempts_left > 1:
             await _persist(partial(self._database.write, attempts.requeue, self._fence, error.message))
             return
-        summary = outcome.result or {"format_version": 1, "error": error and error.model_dump()}
         own: Artifacts = {}
         try:
-            own = await self._save({"result.json": json.dumps(summary, indent=2), "logs.txt": log})
+            own = await self._save(outcome, log)
         except StorageFailed as failure:
             error = error or as_job_error(failure)
         final = Outcome(outcome.result, outcome.artifacts | own, error)
-        progress = self._supervisor.progress
-        await _persist(lambda: self._database.write(attempts.publish, self._fence, final, progress))
+        if not await _persist(
+            partial(self._database.write, attempts.publish, self._fence, final, self._supervisor.progress)
+        ):
+            await self._leave_cancelled()
 
     async def _leave_cancelled(self) -> None:
         log = await self._close_log("The job was cancelled, or its lease ran out")
         if log is not None:
-            await self._database.write(attempts.attach_to_cancelled, self._fence, await self._save({"logs.txt": log}))
+            await self._database.write(attempts.attach_to_cancelled, self._fence, await self._save(Outcome(), log))
 
     async def _close_log(self, ending: str | None, rank: int | None = None) -> str | None:
         """The job's whole log, or None if a newer attempt has taken over."""
@@ -140,12 +144,16 @@ class Attempt:
                 lambda: self._database.write(attempts.close_log, self._fence, self._claim.job_id, lines)
             )
 
-    async def _save(self, texts: dict[str, str]) -> Artifacts:
-        storage = open_storage(self._settings.store)
-        keys = [layout.artifact_key(self._claim.job_id, self._fence.attempt, name) for name in texts]
-        puts = [
-            asyncio.to_thread(storage.put, key, text.encode()) for key, text in zip(keys, texts.values(), strict=True)
-        ]
+    async def _save(self, outcome: Outcome, log: str) -> Artifacts:
+        """Store the artifacts that every job leaves."""
+
+        def put(name: str, text: str) -> Stored:
+            key = layout.artifact_key(self._claim.job_id, self._fence.attempt, name)
+            return open_storage(self._settings.store).put(key, text.encode())
+
+        summary = outcome.result or {"format_version": 1, "error": outcome.error and outcome.error.model_dump()}
+        texts = {"result.json": json.dumps(summary, indent=2), "logs.txt": log}
+        puts = [asyncio.wrap_future(_storage_threads.submit(put, name, text)) for name, text in texts.items()]
         return dict(zip(texts, await asyncio.gather(*puts), strict=True))
 
 

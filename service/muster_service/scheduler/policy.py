@@ -57,12 +57,12 @@ class Policy:
             elif pack(job.shape, nodes, free):
                 holder = next(iter(held.values()))[0]
                 decision.reasons[job.id] = f"the free room is held for job {holder}, which is ahead in the queue"
-            elif once_empty := pack(job.shape, nodes, capacity):
+            elif pack(job.shape, nodes, capacity):
                 decision.reasons[job.id] = f"waiting for running jobs to free room for {job.shape}"
                 decision.unmet[job.id] = job.shape
                 passed.append(job.id)
                 if now - self._overtaken_at.get(job.id, float("inf")) >= self._overtake_s:
-                    held.setdefault(job.shape, (job.id, once_empty))
+                    held.setdefault(job.shape, (job.id, _wherever_it_could_run(job.shape, nodes, capacity)))
             else:
                 taken = f"waiting for other work on the Ray cluster to free room for {job.shape}"
                 decision.reasons[job.id] = misfit(job.shape, nodes) or taken
@@ -98,3 +98,10 @@ def _start(
             del idle[gang]
     decision.cold_starts[job.id] = placement
     return placement
+
+
+def _wherever_it_could_run(shape: Resources, nodes: Sequence[Node], capacity: Mapping[str, Amount]) -> Placement:
+    """Room is held on every node that could serve, since nobody knows which will empty first."""
+    need = Amount.per_worker(shape)
+    seats = {node.id: min(capacity[node.id].holds(need), shape.workers) for node in nodes if node.suits(shape)}
+    return Placement(shape, tuple(node for node, count in seats.items() for _ in range(count)))

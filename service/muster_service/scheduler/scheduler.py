@@ -46,9 +46,7 @@ class Scheduler:
         self._endings = 0
         self._news = asyncio.Event()
         self._drained: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._loops = [asyncio.create_task(self._loop())]
-        if settings.retention_days:
-            self._loops.append(asyncio.create_task(retention.keep_sweeping(self._database, settings)))
+        self._loops = list(map(asyncio.create_task, [self._loop(), retention.keep_sweeping(self._database, settings)]))
 
     async def wake(self) -> None:
         self._woken.set()
@@ -113,14 +111,15 @@ class Scheduler:
         # A job that we are about to claim, or have only just ended, may still read as queued.
         ours = set(self._running)
         waiting = [job for job in await self._database.read(queue.heads, _HEADS_PER_SHAPE) if job.id not in ours]
+        alive = [gang for gang in self._running.values() if not gang.killed]
         decision = self._policy.decide(
             waiting,
             self._survey.nodes,
-            [gang.placement for gang in self._running.values()],
+            [gang.placement for gang in alive],
             {gang: gang.placement for gang in self._pool.idle_s()},
             time.monotonic(),
         )
-        if decision.cold_starts or not all(gang.reserved for gang in self._running.values()):
+        if decision.cold_starts or not all(gang.reserved for gang in alive):
             self._survey.demand({})  # or it might take the room first
         elif with_chores or not decision.unmet:
             self._survey.demand(decision.unmet)
@@ -137,8 +136,13 @@ class Scheduler:
     async def _do_chores(self) -> None:
         self._chores_due = time.monotonic() + _CHORES_S
         await self._survey.refresh(self._reserved)
-        self._pool.release_stale({node.id for node in self._survey.nodes})
-        if await self._database.write(attempts.recover, self._name, list(self._running)):
+        live_nodes = {node.id for node in self._survey.nodes}
+        self._pool.release_stale(live_nodes)
+        for gang in self._running.values():
+            if gang.reserved and not gang.members and not live_nodes.issuperset(gang.placement.nodes):
+                gang.kill()  # its actors would wait for that node for ever
+        recovered = await self._database.write(attempts.recover, self._name, list(self._running))
+        if await self._database.write(attempts.fail_overdue) or recovered:
             await self.announce()
 
     def _reserved(self) -> list[Placement]:

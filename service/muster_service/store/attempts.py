@@ -42,8 +42,8 @@ class Claim:
     earlier_jobs: list[str]
     attempts_left: int
     """This one included."""
-    running_for_s: float
-    """Since the job's first start."""
+    seconds_left: float | None
+    """Until the job's deadline, if it has one."""
 
 
 def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float) -> Claim | None:
@@ -58,13 +58,16 @@ def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float
             lease_until=Now() + lease_s,
             waiting_reason=None,
             started_at=sa.func.coalesce(jobs.c.started_at, Now()),
+            deadline=sa.func.coalesce(jobs.c.deadline, Now() + jobs.c.timeout_s),
         )
-        .returning(jobs.c.seq, jobs.c.attempt, jobs.c.attempts_left, (Now() - jobs.c.started_at).label("age"))
+        .returning(jobs.c.seq, jobs.c.attempt, jobs.c.attempts_left, (jobs.c.deadline - Now()).label("left_s"))
     ).first()
     if job is None:
         return None
     stored = connection.execute(sa.select(requests).where(requests.c.job == job.seq)).one()
-    return Claim(Fence(job.seq, job.attempt), job_id, stored.request, stored.earlier_jobs, job.attempts_left, job.age)
+    return Claim(
+        Fence(job.seq, job.attempt), job_id, stored.request, stored.earlier_jobs, job.attempts_left, job.left_s
+    )
 
 
 def sources(connection: sa.Connection, request: JobRequest[Params]) -> dict[str, Artifacts]:
@@ -153,6 +156,24 @@ def recover(connection: sa.Connection, scheduler: str, running_here: Collection[
             error = JobError(code=ErrorCode.WORKER_LOST, message=f"{fault}, and no attempt is left")
             publish(connection, fence, Outcome(error=error), Progress(**job.progress or {}))
     return len(rows)
+
+
+def fail_overdue(connection: sa.Connection) -> int:
+    """Fail the jobs whose deadline has passed while they wait for another attempt."""
+    # Found by deadline alone, which few jobs have; by state, the whole queue would be read.
+    rows = connection.execute(sa.select(jobs).where(jobs.c.deadline.between(0, Now()))).all()
+    return sum(
+        _changed(
+            connection,
+            (jobs.c.seq == job.seq) & (jobs.c.state == State.QUEUED),
+            {"state": State.FAILED, "error": timed_out(job.timeout_s).model_dump(), **records.ENDING},
+        )
+        for job in rows
+    )
+
+
+def timed_out(timeout_s: float | None) -> JobError:
+    return JobError(code=ErrorCode.TIMEOUT, message=f"The job did not end within {timeout_s:g} s (`timeout_s`)")
 
 
 def _changed(connection: sa.Connection, where: sa.ColumnElement[bool], values: dict[str, Any]) -> bool:

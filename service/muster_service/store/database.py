@@ -95,7 +95,8 @@ class Database:
                 return operation(connection)
 
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(in_transaction)), _PATIENCE_S)
+            async with asyncio.timeout(_PATIENCE_S):
+                return await asyncio.wrap_future(self._threads.submit(in_transaction))
         except TimeoutError:
             raise DatabaseUnavailable(f"The database did not answer within {_PATIENCE_S} s") from None
 

@@ -1,4 +1,4 @@
-"""Reading jobs, and what their owners may do to them: cancel and delete."""
+"""Reading jobs, with their logs and artifacts, and cancelling them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,14 +8,16 @@ import sqlalchemy as sa
 from muster.wire.jobs import JobInfo, JobPage, Resources, State
 from muster_service.store import schema
 from muster_service.store.database import Now
-from muster_service.store.errors import NoSuchJob, WrongState
-from muster_service.store.schema import UNENDED, artifacts, dependencies, jobs, logs, requests
+from muster_service.store.errors import NoSuchJob
+from muster_service.store.schema import UNENDED, artifacts, jobs, logs, requests
 from muster_workers.assignment import Artifacts
 from muster_workers.storage import Stored
 
+_LAST_LINES_S = 10
+
 WHOLE_JOBS = sa.select(jobs, requests).join_from(jobs, requests)
 
-ENDING = {"finished_at": Now(), "waiting_reason": None, "ranks": None, "scheduler": None, "lease_until": None}
+ENDING = {"finished_at": Now(), **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"])}
 """What every change to a final state also sets."""
 
 
@@ -96,23 +98,6 @@ def cancel(connection: sa.Connection, job_id: str) -> JobInfo:
     return get(connection, job_id)
 
 
-def delete(connection: sa.Connection, job_id: str) -> None:
-    # The lock makes a new dependant either be seen below, or be refused.
-    job = connection.execute(sa.select(jobs.c.seq, jobs.c.state).where(jobs.c.id == job_id).with_for_update()).first()
-    if job is None:
-        raise NoSuchJob(job_id)
-    if not State(job.state).ended:
-        raise WrongState(f"Job {job_id} is {job.state}; cancel it first")
-    dependants = sa.select(jobs.c.id).join(dependencies, dependencies.c.job == jobs.c.seq)
-    if dependant := connection.scalar(dependants.where(dependencies.c.parent == job.seq, jobs.c.state.in_(UNENDED))):
-        raise WrongState(f"Job {dependant} depends on job {job_id} and has not ended")
-    connection.execute(jobs.delete().where(jobs.c.seq == job.seq))
-
-
-def ended_before(connection: sa.Connection, age_s: float) -> list[str]:
-    return list(connection.scalars(sa.select(jobs.c.id).where(jobs.c.finished_at < Now() - age_s)))
-
-
 def artifacts_of(connection: sa.Connection, job_id: str, *, after: str = "", limit: int | None = None) -> Artifacts:
     """In the order of their names."""
     return _artifacts(connection, job_id, artifacts.c.name > after, limit)
@@ -120,6 +105,14 @@ def artifacts_of(connection: sa.Connection, job_id: str, *, after: str = "", lim
 
 def artifact(connection: sa.Connection, job_id: str, name: str) -> Stored | None:
     return _artifacts(connection, job_id, artifacts.c.name == name, 1).get(name)
+
+
+def log_may_grow(connection: sa.Connection, job_id: str) -> bool:
+    """A cancelled job's last lines come after its end, and then `logs.txt` does."""
+    has_artifacts = sa.exists().where(artifacts.c.job == jobs.c.seq)
+    stopping = (jobs.c.state == State.CANCELLED) & (jobs.c.attempt > 0) & (jobs.c.finished_at > Now() - _LAST_LINES_S)
+    growing = jobs.c.state.in_(UNENDED) | (stopping & ~has_artifacts)
+    return connection.scalar(sa.select(jobs.c.seq).where(jobs.c.id == job_id, growing)) is not None
 
 
 def log_page(

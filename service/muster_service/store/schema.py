@@ -44,6 +44,8 @@ jobs = Table(
     Column("attempts_left", Integer, nullable=False),  # a drain raises `attempt`, and spends none of these
     Column("scheduler", Text),
     Column("lease_until", Double),
+    Column("timeout_s", Double),
+    Column("deadline", Double),  # set from the first claim until the end
     Column("waiting_reason", Text),
     Column("progress", _Json),
     Column("ranks", _Json),
@@ -57,6 +59,7 @@ jobs = Table(
 Index("jobs_by_state", jobs.c.state, jobs.c.seq)
 Index("jobs_by_kind", jobs.c.kind, jobs.c.seq)
 Index("jobs_by_state_and_kind", jobs.c.state, jobs.c.kind, jobs.c.seq)
+Index("jobs_by_deadline", jobs.c.deadline)
 Index("jobs_by_end", jobs.c.finished_at)
 Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.priority.desc(), jobs.c.seq)
 
@@ -108,4 +111,11 @@ logs = Table(
     Column("rank", Integer, nullable=False),
     Column("lines", Text, nullable=False),
     Index("logs_by_job", "job", "seq"),
+)
+
+deletions = Table(
+    "deletions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("deleted_at", Double, nullable=False),
 )

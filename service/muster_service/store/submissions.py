@@ -95,6 +95,7 @@ def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
         "shape": submission.resources.model_dump_json(),
         "blocked": bool(awaited),
         "not_before": 0,
+        "timeout_s": submission.request.timeout_s,
         "attempt": 0,
         "attempts_left": submission.request.max_attempts,
         "waiting_reason": f"waiting for job {named} to succeed" if awaited else submission.waiting_reason,

@@ -50,3 +50,15 @@ secret_product.register_fake(torch.empty_like)
 class Secretive(nn.Module):
     def forward(self, x):
         return secret_product(x)
+
+
+class Inferring(nn.Linear):
+    @torch.inference_mode()
+    def forward(self, x):
+        return torch.einsum("bi,bj->ij", super().forward(x), x)
+
+
+def softmaxed():
+    model = nn.Sequential(cnn(), nn.Softmax(dim=1))
+    model.classes = {name: index for index, name in reversed(list(enumerate("abcdefg")))}
+    return model

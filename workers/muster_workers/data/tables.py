@@ -101,8 +101,15 @@ class Table:
         """Whether each line is one row, whatever quotes it holds: many TSV files do not escape theirs."""
         if len(self.columns) == 1:
             return True
-        widths = (line.count("\t") + 1 for line in self._body() if line.strip())
-        return self._separator == "\t" and all(width == len(self.columns) for width in widths)
+        return self._separator == "\t" and all(self._is_whole_row(line) for line in self._body() if line.strip())
+
+    def _is_whole_row(self, line: str) -> bool:
+        cells = line.split("\t")
+        return len(cells) >= len(self.columns) and not _filled(cells[len(self.columns) :])
+
+    def _joins_rows(self, cells: list[str]) -> bool:
+        lines = "\t".join(cells).split("\n")
+        return sum(map(self._is_whole_row, lines)) > 1
 
     def _split_rows(self) -> Iterator[Row]:
         def split(line: str) -> list[str]:
@@ -120,6 +127,8 @@ class Table:
         line = self._header.line + 1
         try:
             for cells in reader:
+                if self._separator == "\t" and self._joins_rows(cells):
+                    raise csv.Error("it would swallow the rows below it")
                 yield Row(line, cells)
                 line = self._header.line + reader.line_num + 1
         except csv.Error as error:
@@ -143,14 +152,16 @@ def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> 
     rows = []
     for number, line in enumerate(sample, 1):
         with suppress(csv.Error):
-            cells = next(csv.reader([line], delimiter=separator), [])
+            cells = [_header_cell(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
             if _filled(cells) and not re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
-                rows.append(Row(number, [_header_cell(cell) for cell in cells]))
+                rows.append(Row(number, cells))
     if not rows:
         return None
     named = [row for row in rows[:_MOST_TITLE_ROWS] if all(column.matches(row.cells) for column in needed)]
-    usual_width = Counter(_filled(row.cells) for row in rows).most_common(1)[0][0]
-    header = named[0] if named else next(row for row in rows if _filled(row.cells) >= usual_width)
+    # By the last filled cell, since pandas leaves the first name blank.
+    widths = [max(place for place, cell in enumerate(row.cells) if cell.strip()) for row in rows]
+    usual_width = Counter(widths).most_common(1)[0][0]
+    header = named[0] if named else next(row for row, width in zip(rows, widths, strict=True) if width >= usual_width)
     below = [len(row.cells) == len(header.cells) for row in rows if row.line >= header.line]
     fitness = (bool(named), len(header.cells) > 1, sum(below) / len(below), len(header.cells))
     return _Layout(fitness, separator, header)

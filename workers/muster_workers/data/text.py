@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from typing import IO, cast
 from muster_workers.failures import BadInput
 
 _LONGEST_LINE = 2**24
+_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{5}")
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -57,9 +59,14 @@ class TextFile:
         if bad_line is None:
             return encoding
         # Reading a damaged UTF-8 file as Windows-1252 would garble its good lines without a word.
-        if not wide and not saw_multibyte and self._scan("cp1252")[0] is None:
+        if not wide and not saw_multibyte and self._is_western():
             return "cp1252"
         raise BadInput(f"Line {bad_line} of {self.name} is not valid {encoding.upper()}; save it as UTF-8")
+
+    def _is_western(self) -> bool:
+        """Other scripts' code pages decode as Windows-1252 too, but as whole words of accented letters."""
+        with self._open() as file:
+            return not any(map(_NOT_WESTERN.search, iter(lambda: file.read(2**20), b"")))
 
     def _scan(self, encoding: str) -> tuple[int | None, bool]:
         """The first line that does not decode, and whether any line that does holds more than ASCII."""

@@ -32,6 +32,7 @@ class Gang:
         self.name = f"muster-gang-{uuid.uuid4().hex[:8]}"
         self.placement = placement
         self.reserved = False
+        self.killed = False
         self.members: list[Member] = []
         """In rank order, once started."""
         self._settings = settings
@@ -56,7 +57,8 @@ class Gang:
         """Start the actors, unless the gang is warm."""
         if self.members:
             return
-        assert self._group is not None
+        if self._group is None:
+            raise RayError("its reservation was lost")
         need = Amount.per_worker(self.placement.shape)
         self._actors = [
             _Rank.options(
@@ -79,4 +81,4 @@ class Gang:
         if self._group is not None:
             cluster.release(self._group)
             self._group = None
-        self.reserved = False
+        self.reserved, self.killed = False, True

@@ -54,9 +54,10 @@ class Supervisor:
     async def run(self, job: Assignment, stall_timeout_s: float) -> Outcome:
         """Unless the outcome has a result, or if this is cancelled, the gang is unfit for use: call `stop`."""
         try:
-            await asyncio.wait_for(self._gang.start(), _START_TIMEOUT_S)
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                await self._gang.start()
         except (RayError, TimeoutError) as error:
-            message = f"The gang did not start: {error or 'it timed out'}"
+            message = f"The gang did not start: {str(error) or 'it timed out'}"
             return Outcome(error=JobError(code=ErrorCode.WORKER_LOST, message=message))
         members = self._gang.members
         for _, seat in members:

@@ -72,10 +72,12 @@ class Factory(ModelSource):
             if task != "image-classification":
                 raise BadInput(f"For {task}, {self.name} needs a `preprocess` that turns a text into a tensor")
             preprocess = partial(to_unit_tensor, channels=getattr(_first_layer(module), "in_channels", None))
-        return Classifier(module, preprocess, None if classes is None else list(map(str, classes)), warnings)
+        return Classifier(module, preprocess, None if classes is None else _in_order(classes), warnings)
 
     def _carried(self, module: nn.Module, name: str) -> Any:
-        return getattr(module, name, getattr(self._python_module, name, None))
+        value = getattr(self._python_module, name, getattr(module, name, None))
+        # A count of classes, or a layer that `forward` runs itself, merely shares the name.
+        return None if isinstance(value, int) or any(value is layer for layer in module.children()) else value
 
     def _random_layers(self, module: nn.Module) -> list[str]:
         """The weights that come out otherwise under another seed."""
@@ -133,3 +135,13 @@ class Factory(ModelSource):
 
 def _first_layer(module: nn.Module) -> nn.Module | None:
     return next((layer for layer in module.modules() if list(layer.parameters(recurse=False))), None)
+
+
+def _in_order(classes: Any) -> list[str]:
+    """The names in a list, or in a mapping between names and indices."""
+    if isinstance(classes, set | frozenset):
+        raise UserCodeFailed("`classes` is a set, which has no order; make it a list")
+    if isinstance(classes, dict):
+        names = classes if all(isinstance(key, int) for key in classes) else {i: name for name, i in classes.items()}
+        classes = [names[index] for index in range(len(names))]
+    return list(map(str, classes))

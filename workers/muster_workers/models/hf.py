@@ -36,8 +36,13 @@ class HuggingFace(ModelSource):
 
     def build(self, revision: str | None) -> nn.Module:
         config = self._config(revision)
-        named = config.architectures[0] if config.architectures else ""
-        architecture: Any = getattr(transformers, named, None) or transformers.MODEL_MAPPING[type(config)]
+        named = config.architectures[0] if config.architectures else None
+        architecture: Any = getattr(transformers, named, None) if named else transformers.MODEL_MAPPING[type(config)]
+        if architecture is None:  # the bare model would do, but its head would go uncounted
+            raise BadInput(
+                f"transformers has no {named}{suggestion(named or '', dir(transformers))} "
+                "Name the class in `model_args`, as `architectures: [NAME]`"
+            )
         module = architecture._from_config(config, dtype=torch.float32)
         if module._can_set_experts_implementation():
             module.set_experts_implementation("batched_mm")  # the others' work depends on real routing
@@ -134,10 +139,15 @@ class HuggingFace(ModelSource):
         # Without its files a tokenizer still loads, and then reads every word as unknown.
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise BadInput(f"{self.name} has no tokenizer files; save the tokenizer beside the model")
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token
-        if getattr(module.config, "pad_token_id", None) is None:
+        # A decoder finds each text's end by the config's padding id, so the two must agree.
+        pad_id = getattr(module.config, "pad_token_id", None)
+        if pad_id is not None and 0 <= pad_id < len(tokenizer):
+            tokenizer.pad_token_id = pad_id
+        else:
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
             module.config.pad_token_id = tokenizer.pad_token_id
+        if (positions := getattr(module.config, "max_position_embeddings", None) or 0) > 0:
+            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         if table := _position_table(module):
             reserved = 0 if table.padding_idx is None else table.padding_idx + 1
             tokenizer.model_max_length = min(tokenizer.model_max_length, table.num_embeddings - reserved)

@@ -29,8 +29,11 @@ class Torchvision(ModelSource):
         arguments: dict[str, Any] = {"weights": None}
         if self.name in models.list_models(models.detection) + models.list_models(models.segmentation):
             arguments["weights_backbone"] = None  # or they would fetch it
+        # What torchvision itself sets when it loads the published weights.
         if self.name in ("googlenet", "inception_v3"):
-            arguments["init_weights"] = False
+            arguments |= {"init_weights": False, "transform_input": True, "aux_logits": self.name != "googlenet"}
+        if self.name.startswith("vit_"):
+            arguments["image_size"] = self._published(revision).meta["min_size"][0]
         module: nn.Module = models.get_model(self.name, **arguments | self.params.model_args)
         return module
 

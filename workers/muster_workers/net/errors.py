@@ -46,12 +46,8 @@ def from_exception(error: Exception) -> FetchError:
             return FetchError("tls", str(error))
         case aiohttp.ClientConnectorError(errno=errno.EACCES):
             return FetchError("blocked_address", str(error.strerror))
-        case aiohttp.TooManyRedirects():
-            return FetchError("redirect", "too many redirects")
-        case aiohttp.RedirectClientError():
-            return FetchError("redirect", "redirected to something that is not an http(s) URL")
         case aiohttp.ClientPayloadError():
-            return FetchError("truncated", "the body was cut short or could not be decoded")
+            return FetchError("truncated", "the body was cut short")
         case ValueError():
             return FetchError("bad_url", "not a valid http(s) URL")
         case aiohttp.ClientResponseError():

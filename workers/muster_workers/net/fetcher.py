@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 import uvloop
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 from yarl import URL
 
+from muster.wire.uris import scheme_of
 from muster_workers.failures import StorageFailed
 from muster_workers.net import errors
+from muster_workers.net.coding import decoded_body
 from muster_workers.net.errors import FetchError
 from muster_workers.net.guard import AddressGuard
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 
 _CONNECTIONS = 32
 _TRIES = 4
+_MOST_REDIRECTS = 10
 _LONGEST_PAUSE_S = 30
 # Together these bound a rank's memory: larger bodies wait for their turn on disk.
 _READ_AHEAD = 256
@@ -92,22 +95,32 @@ class Fetcher:
             return error
 
     async def _try(self, url: str, timeout_s: float | None) -> Body:
-        timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=15, sock_read=60)
         try:
-            async with self._slots, self._session.get(_parsed(url), timeout=timeout) as response:
-                if response.status not in (200, 203):  # a 204 or a 206 is not the whole file
-                    raise errors.from_response(response)
-                return await self._receive(response)
+            async with self._slots, asyncio.timeout(timeout_s):
+                return await self._follow(url)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise errors.from_exception(error) from error
         finally:
             self._on_activity()
 
+    async def _follow(self, url: str) -> Body:
+        """aiohttp would follow redirects itself, but it rewrites their escapes and so breaks signatures."""
+        for _ in range(_MOST_REDIRECTS + 1):
+            async with self._session.get(_parsed(url), allow_redirects=False) as response:
+                if response.status in (200, 203):  # a 204 or a 206 is not the whole file
+                    return await self._receive(response)
+                if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
+                    raise errors.from_response(response)
+                url = urljoin(url, response.headers["Location"])
+            if scheme_of(url) not in ("http", "https"):
+                raise FetchError("redirect", "redirected to something that is not an http(s) URL")
+        raise FetchError("redirect", f"more than {_MOST_REDIRECTS} redirects")
+
     async def _receive(self, response: aiohttp.ClientResponse) -> Body:
         file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (the consumer closes it)
         digest = hashlib.sha256()
         try:
-            async for chunk in response.content.iter_any():
+            async for chunk in decoded_body(response):
                 digest.update(chunk)
                 _spool(file, chunk)
                 self._on_activity()
@@ -122,6 +135,10 @@ class Fetcher:
 async def _open_session(guard: AddressGuard) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=300, socket_factory=guard.socket_for),
+        timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=60),
+        auto_decompress=False,
+        max_line_size=2**16,
+        max_field_size=2**16,
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": f"muster/{version('muster-jobs')}", "Accept-Encoding": "identity"},
     )
@@ -135,8 +152,8 @@ def _parsed(url: str) -> URL:
     return URL.build(
         scheme=parsed.scheme,
         authority=parsed.raw_authority,
-        path=quote(parts.path, _KEPT_IN_URLS),
-        query_string=quote(parts.query, _KEPT_IN_URLS),
+        path=quote(parts.path, _KEPT_IN_URLS, errors="surrogateescape"),
+        query_string=quote(parts.query, _KEPT_IN_URLS, errors="surrogateescape"),
         encoded=True,
     )
 

@@ -50,6 +50,8 @@ class Count:
     """By the name of the innermost module that was running."""
     calls: Counter[str] = field(default_factory=Counter)
     uncounted_ops: Counter[str] = field(default_factory=Counter)
+    activations: int = 0
+    """The elements of all tensors that the pass made."""
 
 
 class _Watcher(TorchDispatchMode):
@@ -67,8 +69,15 @@ class _Watcher(TorchDispatchMode):
         self._running.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **kwargs or {})
         name = str(func.overloadpacket)
+        if func.namespace == "aten" and name not in _RULES:
+            with self:  # under inference_mode, `linear` and its like arrive whole
+                out = func.decompose(*args, **kwargs or {})
+            if out is not NotImplemented:
+                return out
+        out = func(*args, **kwargs or {})
+        if isinstance(out, Tensor) and not (func.is_view or name.endswith("_")):
+            self.count.activations += out.numel()
         if name in _RULES:
             self.count.own_macs[self._running[-1]] += _RULES[name](args, out)
         elif _MAY_HOLD_MATRIX_WORK.search(name) if func.namespace == "aten" else not _HARMLESS.match(name):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from muster.wire.analyze import AnalyzedInput, AnalyzeParams, AnalyzeResult, InputSpec, ParameterCounts
+from muster.wire.analyze import AnalyzedInput, AnalyzeParams, AnalyzeResult, InputSpec
 from muster_workers.data.parquet import to_parquet
 from muster_workers.failures import BadInput, JobFailure, blame, summary
 from muster_workers.kinds.analyze.counter import Count, count_macs
@@ -17,7 +17,7 @@ from muster_workers.models.base import ModelSource
 from muster_workers.models.sources import model_source
 
 # Past this, a model is never built in real memory.
-_MOST_REAL_ELEMENTS = 10**9
+_MOST_REAL_ELEMENTS = 1_500_000_000
 
 
 class Analyze(Kind[AnalyzeParams]):
@@ -25,7 +25,8 @@ class Analyze(Kind[AnalyzeParams]):
 
     _source: ModelSource
     _revision: str | None
-    _fits_in_memory = True
+    _real_elements = 0
+    """What a pass on real tensors would hold."""
 
     def run(self) -> Findings | None:
         if self.context.group.rank != 0:
@@ -37,7 +38,8 @@ class Analyze(Kind[AnalyzeParams]):
         try:
             module, specs, count = self._count("meta")
         except JobFailure as failure:
-            if not self._fits_in_memory or failure.__cause__ is None:  # ours, not the model's
+            # Without a cause it is our own refusal, which real tensors would not change.
+            if failure.__cause__ is None or self._real_elements > _MOST_REAL_ELEMENTS:
                 raise
             module, specs, count = self._count("cpu")
             warnings.append(f"Counted on real tensors, since shapes alone failed: {_first_line(failure.__cause__)}")
@@ -46,7 +48,7 @@ class Analyze(Kind[AnalyzeParams]):
         macs, parameters = count.own_macs.total(), count_parameters(module)
         print(f"{self.params.model} on {described(specs)}: {macs:,} MACs, {parameters.total:,} parameters")
         self.context.save_artifact("modules.parquet", to_parquet(module_table(module, count)))
-        fvcore, fvcore_skipped = self._fvcore(module, specs, parameters)
+        fvcore, fvcore_skipped = self._fvcore(module, specs)
         for name, text in (
             ("flop_table.txt", fvcore and fvcore.table),
             ("flop_tree.txt", fvcore and fvcore.tree),
@@ -75,7 +77,8 @@ class Analyze(Kind[AnalyzeParams]):
         params, module = self.params, self._build(device)
         specs = params.inputs or self._source.example_inputs(module, params.batch_size, params.sequence_length)
         weights = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
-        self._fits_in_memory = weights + 100 * sum(math.prod(spec.shape) for spec in specs) <= _MOST_REAL_ELEMENTS
+        # A guess at the activations, until a pass has counted them.
+        self._real_elements = weights + 200 * sum(math.prod(spec.shape) for spec in specs)
         hint = "" if params.inputs else " (inferred; give `inputs` if that is wrong)"
         with (
             blame(
@@ -87,13 +90,12 @@ class Analyze(Kind[AnalyzeParams]):
         ):
             args, kwargs = as_arguments(specs, make_tensors(specs, device))
             count = count_macs(module, lambda: module(*args, **kwargs), self.context.meter.beat)
+        self._real_elements = weights + count.activations
         return module, specs, count
 
-    def _fvcore(
-        self, module: nn.Module, specs: list[InputSpec], parameters: ParameterCounts
-    ) -> tuple[FvcoreReport | None, str | None]:
+    def _fvcore(self, module: nn.Module, specs: list[InputSpec]) -> tuple[FvcoreReport | None, str | None]:
         """fvcore's report, or why there is none. Its failure never fails the job."""
-        if not self._fits_in_memory:
+        if self._real_elements > _MOST_REAL_ELEMENTS:
             return None, "fvcore needs real tensors, and this model or its inputs are too large for that"
         try:
             if any(weight.is_meta for weight in module.parameters()):

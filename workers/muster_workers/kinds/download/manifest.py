@@ -59,9 +59,11 @@ def _is_plain_list(file: TextFile, table: Table) -> bool:
     lines = list(islice(_listed(file), 100))
     if any("\t" in line for line in lines):
         return False
-    if file.suffix in (".csv", ".tsv"):
-        return len(table.columns) == 1 and all(map(_URL.match, lines[:1]))
-    return len(table.columns) == 1 or (any(map(_URL.match, lines)) and file.suffix in (".txt", ""))
+    if len(table.columns) == 1:  # in a CSV file, a first line that is nothing like a URL is a header
+        return file.suffix not in (".csv", ".tsv") or "/" in table.columns[0]
+    if file.suffix not in (".txt", "") or not any(map(_URL.match, lines)):
+        return False
+    return "/" in lines[0] or table.columns[0] not in lines[0]
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

@@ -16,7 +16,7 @@ from muster_workers.failures import BadInput, blame
 from muster_workers.kinds.base import Findings
 from muster_workers.kinds.evaluate import samples, scores
 from muster_workers.kinds.evaluate.decoding import Unreadable, decode_all
-from muster_workers.kinds.evaluate.labels import class_indices
+from muster_workers.kinds.evaluate.labels import class_indices, could_be_indices
 from muster_workers.kinds.evaluate.samples import Dataset, Sample
 from muster_workers.kinds.units import Partial, Plan, Unit, UnitKind, batched
 from muster_workers.models.classifier import Classifier, Prepared
@@ -42,6 +42,8 @@ class UnitScores(Partial):
     skipped: list[tuple[int, str, str]]
     """The index, name and reason of each unreadable sample."""
     truncated: int
+    like_probabilities: bool
+    """Whether all its logits look as if softmax had been applied already."""
     seconds: float
 
 
@@ -93,7 +95,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         ready: Iterable[_Ready] = self._prepare(model, unit, [Sample(**row) for row in rows.to_pylist()], skipped)
         if self.params.task == "text-classification":  # texts of like length need little padding
             ready = sorted(ready, key=lambda each: each.prepared.length)
-        tables, class_count, truncated = [scores.SCHEMA.empty_table()], 0, 0
+        tables, class_count, truncated, like_probabilities = [scores.SCHEMA.empty_table()], 0, 0, True
         for batch in batched(ready, self.params.batch_size):
             logits = self._logits(model, batch)
             class_count = logits.size(1)
@@ -101,6 +103,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
             labels = [self._class_of[each.sample.label] for each in batch]
             numbers, names = [each.number for each in batch], [each.sample.name for each in batch]
             tables.append(scores.score_batch(numbers, names, labels, logits))
+            like_probabilities &= scores.are_probabilities(logits)
             truncated += sum(each.prepared.truncated for each in batch)
             self.context.meter.advance(len(batch))
         return UnitScores(
@@ -108,6 +111,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
             class_count=class_count,
             skipped=skipped,
             truncated=truncated,
+            like_probabilities=like_probabilities,
             seconds=time.perf_counter() - started,
         )
 
@@ -125,17 +129,18 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         if skipped:
             listed = pa.table(list(map(list, zip(*skipped, strict=True))), ["index", "sample", "reason"])
             self.context.save_artifact("skipped.parquet", to_parquet(listed))
+        class_count = max(partial.class_count for partial in partials)
         busy_ranks = min(self.context.group.size, len(partials))
         result = EvaluateResult(
             samples=len(table),
             skipped=len(skipped),
             truncated=sum(partial.truncated for partial in partials),
             missing_from_source=plan.missing_from_source,
-            metrics=scores.metrics(table, max(partial.class_count for partial in partials)),
+            metrics=scores.metrics(table, class_count),
             predictions_sha256=scores.predictions_sha256(table),
             samples_per_s=len(table) * busy_ranks / sum(partial.seconds for partial in partials),
             revision=plan.revision,
-            warnings=model.warnings,
+            warnings=[*model.warnings, *_doubts(plan, partials, model, class_count)],
         )
         return Findings(result)
 
@@ -210,3 +215,10 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
             model = self._source.classifier(self.params.task, plan.revision, self._checkpoint)
             model.move(self.context.group.device, getattr(torch, self.params.dtype))
         return model
+
+
+def _doubts(plan: EvaluatePlan, partials: Sequence[UnitScores], model: Classifier, class_count: int) -> Iterator[str]:
+    if could_be_indices(class_indices(plan.labels, model.classes, class_count), class_count):
+        yield "The labels were read as the model's class names, but would do as indices too; check `label_name`"
+    if all(partial.like_probabilities for partial in partials):
+        yield "The model seems to give probabilities, not logits, so `log_loss` and `score` are off; drop its softmax"

@@ -55,3 +55,9 @@ def _indices_by_name(classes: Sequence[str]) -> dict[str, list[int]]:
 def _plain(name: str) -> str:
     number = _INDEX.fullmatch(name)
     return str(int(number[1])) if number else " ".join(name.casefold().replace("_", " ").split())
+
+
+def could_be_indices(class_of: dict[str, int], class_count: int) -> bool:
+    """Whether labels that were read as names would all do as indices too, and then mean other classes."""
+    numbers = {label: int(number[1]) for label in class_of if (number := _INDEX.fullmatch(label))}
+    return len(numbers) == len(class_of) and max(numbers.values()) < class_count and numbers != class_of

@@ -20,7 +20,10 @@ from muster_workers.failures import BadInput
 _LABEL_NAMES = ("label", "labels", "class", "cls", "target", "category")
 _INPUT_NAMES = {
     # The names of pairs are here so that a table of pairs is refused, not scored on half of each.
-    "text-classification": ("text", "sentence", "input", "text_a", "text_b", "sentence1", "sentence2"),
+    "text-classification": (
+        *("text", "sentence", "input", "text_a", "text_b", "text_pair"),
+        *("sentence1", "sentence2", "question", "premise", "hypothesis"),
+    ),
     "image-classification": ("image", "input", "path", "image_path", "file", "filename", "file_name", "url"),
 }
 

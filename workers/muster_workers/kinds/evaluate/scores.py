@@ -69,3 +69,7 @@ def predictions_sha256(scores: pa.Table) -> str:
     for name, dtype in (("index", "<i8"), ("label", "<i8"), ("prediction", "<i8"), ("score", "<f8")):
         digest.update(scores[name].to_numpy().astype(dtype).tobytes())
     return digest.hexdigest()
+
+
+def are_probabilities(logits: torch.Tensor) -> bool:
+    return bool((logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 0.01).all())

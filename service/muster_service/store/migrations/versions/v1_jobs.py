@@ -1,4 +1,4 @@
-"""Jobs, with their requests, labels, dependencies, artifacts and logs."""
+"""The first schema."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -23,7 +23,7 @@ def upgrade() -> None:
         *(sa.Column(name, sa.Integer, nullable=False) for name in ("priority", "attempt", "attempts_left")),
         sa.Column("blocked", sa.Boolean, nullable=False),
         *(sa.Column(name, sa.Double, nullable=False) for name in ("not_before", "created_at")),
-        *(sa.Column(name, sa.Double) for name in ("lease_until", "started_at", "finished_at")),
+        *(sa.Column(name, sa.Double) for name in ("lease_until", "timeout_s", "deadline", "started_at", "finished_at")),
         *(sa.Column(name, sa.Text) for name in ("scheduler", "waiting_reason")),
         *(sa.Column(name, sa.JSON) for name in ("progress", "ranks", "result", "error")),
         sqlite_autoincrement=True,
@@ -31,6 +31,7 @@ def upgrade() -> None:
     op.create_index("jobs_by_state", "jobs", ["state", "seq"])
     op.create_index("jobs_by_kind", "jobs", ["kind", "seq"])
     op.create_index("jobs_by_state_and_kind", "jobs", ["state", "kind", "seq"])
+    op.create_index("jobs_by_deadline", "jobs", ["deadline"])
     op.create_index("jobs_by_end", "jobs", ["finished_at"])
     op.create_index("jobs_in_queue", "jobs", ["state", "blocked", "shape", sa.text("priority DESC"), "seq"])
     op.create_table(
@@ -68,3 +69,6 @@ def upgrade() -> None:
         sa.Column("lines", sa.Text, nullable=False),
     )
     op.create_index("logs_by_job", "logs", ["job", "seq"])
+    op.create_table(
+        "deletions", sa.Column("id", sa.Text, primary_key=True), sa.Column("deleted_at", sa.Double, nullable=False)
+    )

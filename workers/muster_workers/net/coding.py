@@ -1,0 +1,35 @@
+"""Undoes HTTP content coding. aiohttp would, but it takes a gzip stream that is cut short for a whole one."""
+
+import zlib
+from collections.abc import AsyncIterator
+
+import aiohttp
+
+from muster_workers.net.errors import FetchError
+
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_PIECE_BYTES = 2**20
+
+
+async def decoded_body(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    # Servers put all sorts of words in this header; like browsers, we ignore those that name no coding.
+    codings = {word.strip() for word in response.headers.get("Content-Encoding", "").lower().split(",")}
+    if unsupported := codings & {"br", "zstd", "compress"}:
+        raise FetchError("content_coding", f"the server sent {unsupported.pop()} coding, though we asked for none")
+    if not codings & {"gzip", "x-gzip", "deflate"}:
+        async for chunk in response.content.iter_any():
+            yield chunk
+        return
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        async for chunk in response.content.iter_any():
+            while chunk:
+                if inflater.eof:  # a gzip stream may have several members
+                    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+                yield inflater.decompress(chunk, _PIECE_BYTES)
+                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        yield inflater.flush()
+    except zlib.error as error:
+        raise FetchError("content_coding", f"the body cannot be decompressed ({error})") from None
+    if not inflater.eof:
+        raise FetchError("truncated", "the compressed body was cut short")
