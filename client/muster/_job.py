@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, cast
 from urllib.parse import quote
@@ -57,6 +58,10 @@ class Job(Generic[R]):
         return self.info.name
 
     @property
+    def params(self) -> dict[str, Any]:
+        return self.info.params
+
+    @property
     def labels(self) -> dict[str, str]:
         return self.info.labels
 
@@ -83,6 +88,18 @@ class Job(Generic[R]):
     @property
     def ranks(self) -> list[RankInfo]:
         return self.info.ranks
+
+    @property
+    def created_at(self) -> datetime:
+        return self.info.created_at
+
+    @property
+    def started_at(self) -> datetime | None:
+        return self.info.started_at
+
+    @property
+    def finished_at(self) -> datetime | None:
+        return self.info.finished_at
 
     @property
     def error(self) -> JobError | None:

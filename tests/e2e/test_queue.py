@@ -14,7 +14,7 @@ def test_jobs_start_by_priority_then_age(client):
     cluster = client.cluster()
     assert (cluster.queue_length, cluster.running, cluster.used.cpus, cluster.free.cpus) == (5, 1, 4, 0)
     blocker.cancel()
-    assert sorted(range(5), key=lambda place: jobs[place].wait().info.started_at) == [2, 4, 0, 3, 1]
+    assert sorted(range(5), key=lambda place: jobs[place].wait().started_at) == [2, 4, 0, 3, 1]
 
 
 def test_small_jobs_pass_a_large_one_but_cannot_starve_it(client):
@@ -30,7 +30,7 @@ def test_small_jobs_pass_a_large_one_but_cannot_starve_it(client):
     held = until(a_small_job_is_held)
     assert large.refresh().state == "queued"
     blocker.cancel()
-    assert large.wait().info.finished_at <= held.wait().info.started_at
+    assert large.wait().finished_at <= held.wait().started_at
 
 
 def test_a_job_that_can_never_fit_says_so_blocks_nobody_and_holds_nothing(client):
@@ -47,7 +47,7 @@ def test_a_pipeline_runs_in_order_and_a_cancelled_parent_ends_it(client):
     second = client.netcheck(**ENDLESS, workers=1, after=[first])
     third = client.netcheck(**QUICK, workers=1, after=second)
     fourth = client.download(f"{third.uri}/result.json")
-    assert running(second).info.started_at >= first.refresh().info.finished_at
+    assert running(second).started_at >= first.refresh().finished_at
     waits_because(third, second.id)
     second.cancel()
     with pytest.raises(muster.JobFailed, match=f"needs job {second.id}, which was cancelled") as failed:

@@ -120,7 +120,7 @@ class UnitKind(Kind[P], Generic[P, PlanT, PartialT]):
             for job_id in reversed([self._job_id, *self.context.assignment.earlier_jobs])
             for name in storage.children(layout.units_folder(job_id, _hash(plan)))
         }
-        print(f"{plan.rows:,} {self.counts} in {len(plan.units):,} units, {len(finished):,} already finished")
+        print(f"Planned {plan.rows:,} {self.counts}. Units finished so far: {len(finished):,} of {len(plan.units):,}")
         return plan, finished
 
     def _finish(self, plan: PlanT, plan_hash: str, unit: Unit, holder: str | None) -> Commit[PartialT]:
