@@ -19,6 +19,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.store_scale
+	$(BIN)/python -m benchmarks.transfer_memory
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

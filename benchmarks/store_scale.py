@@ -28,17 +28,15 @@ def fill(database, size, one_queued_in):
     database.migrate()
     numbers = range(1, size + 1)
     fixed = {"blocked": False, "not_before": 0, "attempt": 0, "attempts_left": 3, "created_at": 0}
-    request, shapes = REQUEST.model_dump(mode="json"), [shape.model_dump_json() for shape in SHAPES]
+    request, shapes = Submission(REQUEST, SHAPES[0], "a").request_row, [shape.model_dump_json() for shape in SHAPES]
     rows = {
         schema.jobs: [
             fixed
             | {"id": f"job{n}", "kind": "analyze" if n % 7 else "netcheck", "shape": shapes[n % 3], "priority": n % 4}
-            | {"state": "succeeded" if n % one_queued_in else "queued"}
+            | {"owner": "ab"[n % 5 % 2], "state": "succeeded" if n % one_queued_in else "queued"}
             for n in numbers
         ],
-        schema.requests: [
-            {"job": n, "request": request, "earlier_jobs": [], "idempotency_key": f"{n}"} for n in numbers
-        ],
+        schema.requests: [request | {"job": n, "idempotency_key": f"{n}"} for n in numbers],
         schema.labels: [{"job": n, "key": "team", "value": "abc"[n % 3]} for n in numbers],
     }
     with database.transaction() as connection:
@@ -49,7 +47,7 @@ def fill(database, size, one_queued_in):
 
 
 def submit(connection):
-    submissions.add(connection, Submission(REQUEST, SHAPES[0], idempotency=Idempotency(str(time.time_ns()), "")))
+    submissions.add(connection, Submission(REQUEST, SHAPES[0], "a", idempotency=Idempotency(str(time.time_ns()), "")))
 
 
 def claim(connection):
@@ -65,6 +63,7 @@ OPERATIONS = {
     "list, a deep page": lambda connection: records.page(connection, limit=50, cursor=500),
     "list by state": lambda connection: records.page(connection, limit=50, state="queued"),
     "list by state, none match": lambda connection: records.page(connection, limit=50, state="failed"),
+    "list by owner": lambda connection: records.page(connection, limit=50, owner="b"),
     "list by kind": lambda connection: records.page(connection, limit=50, kind="analyze"),
     "list by label": lambda connection: records.page(connection, limit=50, labels=[("team", "b")]),
     "list by label's key": lambda connection: records.page(connection, limit=50, labels=[("team", None)]),

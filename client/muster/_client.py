@@ -4,22 +4,30 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from muster._admin import Admin
 from muster._job import Job, job_path
-from muster._requests import from_keywords, resolved
+from muster._requests import from_keywords, local_paths, resolved
 from muster._transport import Transport
+from muster._uploads import Parcel, is_readable_in_place, parcel_of, send
 from muster.errors import MusterError
 from muster.home import Home
+from muster.wire.access import Identity
 from muster.wire.analyze import AnalyzeResult
 from muster.wire.cluster import ClusterInfo
 from muster.wire.download import DownloadResult
 from muster.wire.evaluate import EvaluateResult, Task
 from muster.wire.jobs import JobInfo, JobPage
 from muster.wire.netcheck import NetcheckResult
+from muster.wire.redaction import redact
 from muster.wire.requests import refusal
+from muster.wire.uploads import UploadInfo, UploadPage
+from muster.wire.uris import upload_reference
 
 Source = str | os.PathLike[str] | Job[Any]
 """A URI, a path, or a job whose dataset is meant."""
@@ -36,6 +44,8 @@ class Client:
     The methods named after kinds submit a job and return at once. As keywords they take the kind's
     params, the job's own fields (`name`, `labels`, `priority`, `after`, ...) and its resources
     (`workers`, `gpus_per_worker`, ...).
+
+    A path that exists here is uploaded if the service cannot read it in place. `file://` always means the cluster's.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None, *, retry_s: float = 60) -> None:
@@ -43,11 +53,12 @@ class Client:
         local_url = home.url() or _DEFAULT_URL
         self.url = (url or os.environ.get("MUSTER_URL") or local_url).rstrip("/")
         if not self.url.startswith(("http://", "https://")):
-            raise MusterError(f"{self.url!r} is not a URL; write it like {_DEFAULT_URL}")
+            raise MusterError(f"{redact(self.url)!r} is not a URL; write it like {_DEFAULT_URL}")
         token = token or os.environ.get("MUSTER_TOKEN")
         if not token and self.url.replace("//localhost:", "//127.0.0.1:") == local_url:
             token = home.token()  # which is never sent to another server
         self._transport = Transport(self.url, token and token.strip(), retry_s)
+        self.admin = Admin(self._transport)
 
     def __enter__(self) -> Self:
         return self
@@ -65,11 +76,18 @@ class Client:
         across runs of your program.
         """
         headers = {"Idempotency-Key": idempotency_key or str(uuid.uuid4())}
-        return Job(self._transport, self._post_job(request, headers, dry_run=False))
+        with ExitStack() as scratch:
+            body, parcels = self._prepared(request, scratch)
+            if parcels:
+                self._post_job(body, {}, dry_run=True)  # so that a mistake shows before the upload, not after
+            for parcel in parcels:
+                send(self._transport, parcel)
+        return Job(self._transport, self._post_job(body, headers, dry_run=False))
 
     def dry_run(self, request: Mapping[str, Any]) -> JobInfo:
         """Validate a request and see the job that it would make, with its resources. Stores nothing."""
-        return self._post_job(request, {}, dry_run=True)
+        with ExitStack() as scratch:
+            return self._post_job(self._prepared(request, scratch)[0], {}, dry_run=True)
 
     def analyze(self, model: str, **options: Any) -> Job[AnalyzeResult]:
         """Count a model's MACs, FLOPs and parameters."""
@@ -99,21 +117,63 @@ class Client:
         state: str | None = None,
         kind: str | None = None,
         label: str | Sequence[str] | Mapping[str, str] = (),
+        owner: str | None = None,
         limit: int | None = 100,
     ) -> list[Job[Any]]:
         """The newest `limit` jobs that match, or all for None. A label is `KEY=VALUE`, or `KEY` alone."""
         if isinstance(label, Mapping):
             label = [f"{key}={value}" for key, value in label.items()]
-        query = {"state": state, "kind": kind, "label": label, "limit": min(limit or _PAGE_SIZE, _PAGE_SIZE)}
+        size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
+        query = {"state": state, "kind": kind, "label": label, "owner": owner, "limit": size}
         return [Job(self._transport, info) for info in islice(self._listed(query), limit)]
 
     def cluster(self) -> ClusterInfo:
         return ClusterInfo.model_validate_json(self._transport.call("GET", "/v1/cluster").content)
 
+    def whoami(self) -> Identity:
+        """This token's owner, scopes, caps and paths."""
+        return Identity.model_validate_json(self._transport.call("GET", "/v1/whoami").content)
+
+    def upload(self, path: str | os.PathLike[str]) -> str:
+        """Send a file or a folder, unless the service has it already, and give its URI for `params`."""
+        with parcel_of(Path(path).expanduser().absolute()) as parcel:
+            send(self._transport, parcel)
+            return parcel.uri
+
+    def uploads(self) -> list[UploadInfo]:
+        found: list[UploadInfo] = []
+        query = None
+        while True:
+            page = UploadPage.model_validate_json(self._transport.call("GET", "/v1/uploads", params=query).content)
+            found += page.uploads
+            if page.next_cursor is None:
+                return found
+            query = {"cursor": page.next_cursor}
+
+    def delete_upload(self, uri: str, *, owner: str | None = None) -> None:
+        """Only an admin may name another `owner`."""
+        if not (upload := upload_reference(uri)):
+            raise MusterError(f"{uri!r} is not an upload's URI")
+        self._transport.call("DELETE", f"/v1/uploads/{upload.sha256}", params={"owner": owner} if owner else None)
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return self.whoami()
+
+    def _prepared(self, request: Mapping[str, Any], scratch: ExitStack) -> tuple[dict[str, Any], list[Parcel]]:
+        """The request's body, and what must be uploaded for it."""
+        body, parcels = resolved(request, Path()), []
+        params = body["params"] if isinstance(body.get("params"), dict) else {}
+        for name, prefix, path in list(local_paths(params)):
+            if not is_readable_in_place(path, self._identity):
+                parcels.append(scratch.enter_context(parcel_of(path, with_images=name == "data")))
+                params[name] = prefix + parcels[-1].uri
+        return body, parcels
+
     def _post_job(self, request: Mapping[str, Any], headers: dict[str, str], *, dry_run: bool) -> JobInfo:
         try:
-            body = json.dumps(resolved(request, Path()))
-        except (TypeError, ValueError) as error:
+            body = json.dumps(request)
+        except (RecursionError, TypeError, ValueError) as error:
             raise refusal("body", str(error)) from None
         reply = self._transport.call(
             "POST",

@@ -16,6 +16,7 @@ from muster.errors import CorruptArtifact, JobCancelled, JobFailed, MusterError,
 from muster.wire.base import Result
 from muster.wire.jobs import Artifact, ArtifactPage, JobError, JobInfo, Progress, RankInfo, Resources, State
 from muster.wire.kinds import KINDS
+from muster.wire.limits import PIECE_BYTES
 
 R = TypeVar("R", bound=Result)
 
@@ -48,6 +49,10 @@ class Job(Generic[R]):
     def uri(self) -> str:
         """Names this job's dataset in another job's params."""
         return f"job://{self.id}"
+
+    @property
+    def owner(self) -> str:
+        return self.info.owner
 
     @property
     def kind(self) -> str:
@@ -173,7 +178,7 @@ class Job(Generic[R]):
             query = {"cursor": page.next_cursor}
 
     def read_artifact(self, name: str) -> bytes:
-        return self._transport.call("GET", self._artifact_path(name)).content
+        return b"".join(self._pieces(name))
 
     def save_artifacts(
         self, folder: str | os.PathLike[str], *, where: Callable[[Artifact], bool] | None = None
@@ -189,11 +194,8 @@ class Job(Generic[R]):
         partial = target.with_name(f".{target.name}.partial")
         digest = hashlib.sha256()
         try:
-            with (
-                self._transport.stream(self._artifact_path(artifact.name)) as reply,
-                partial.open("wb") as file,
-            ):
-                for chunk in reply.iter_bytes():
+            with partial.open("wb") as file:
+                for chunk in self._pieces(artifact.name):
                     digest.update(chunk)
                     file.write(chunk)
             if digest.hexdigest() != artifact.sha256:
@@ -202,8 +204,17 @@ class Job(Generic[R]):
         finally:
             partial.unlink(missing_ok=True)
 
-    def _artifact_path(self, name: str) -> str:
-        return f"{self._path}/artifacts/{quote(name, safe='')}"
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        """By ranges, so that a broken connection costs one of them, and a folder store needs no second port."""
+        path, start, step = f"{self._path}/artifacts/{quote(name, safe='')}", 0, PIECE_BYTES
+        while True:
+            reply = self._transport.call("GET", path, headers={"Range": f"bytes={start}-{start + step - 1}"})
+            yield reply.content
+            start += len(reply.content)
+            if reply.status_code != 206 or start >= int(reply.headers["Content-Range"].rpartition("/")[2]):
+                return
+            if reply.history:  # S3 serves it, and takes a while to start each range
+                step = 8 * PIECE_BYTES
 
     def _update(self, method: str, path: str, **options: Any) -> Self:
         self.info = JobInfo.model_validate_json(self._transport.call(method, path, **options).content)

@@ -1,7 +1,7 @@
 """Turns what is handy in Python (keywords, paths, jobs) into a request's JSON."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,16 @@ def resolved(request: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         parents = after if isinstance(after, list | tuple) else [after]
         body["after"] = [parent.id if isinstance(parent, Job) else parent for parent in parents]
     return body
+
+
+def local_paths(params: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
+    """Each resolved param that names something on this machine: its name, what precedes the path, and the path."""
+    for name, value in params.items():
+        prefix = "hf:" if name == "model" else ""
+        if name in (*_URI_PARAMS, "model") and isinstance(value, str) and value.startswith(prefix):
+            path = value.removeprefix(prefix)
+            if os.path.isabs(path) and os.path.exists(path):  # noqa: PTH110, PTH117
+                yield name, prefix, Path(path)
 
 
 def _param(name: str, value: Any, folder: Path) -> Any:

@@ -2,7 +2,7 @@
 
 MusterError
 ├── RequestError      the service refused the request
-│   ├── BadRequest, Unauthorized, NotFound, Conflict
+│   ├── BadRequest, Unauthorized, Forbidden, NotFound, Conflict, OverCap
 ├── Unavailable       the service could not be reached, even after retries
 ├── JobFailed
 │   └── JobCancelled
@@ -23,7 +23,7 @@ class MusterError(Exception):
 
 
 class RequestError(MusterError):
-    """The service refused a request. Sending it again unchanged will not help."""
+    """The service refused a request."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.detail)
@@ -38,12 +38,20 @@ class Unauthorized(RequestError):
     """The token is missing or wrong."""
 
 
+class Forbidden(RequestError):
+    """The token lacks a scope, or may not use a path."""
+
+
 class NotFound(RequestError):
-    """There is no such job or artifact."""
+    """There is no such job or artifact, or it is another owner's."""
 
 
 class Conflict(RequestError):
     """The job's state does not allow this, as when deleting one that still runs."""
+
+
+class OverCap(RequestError):
+    """The owner has as many jobs queued as their cap allows. There is room again once one starts."""
 
 
 class Unavailable(MusterError):

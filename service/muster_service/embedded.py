@@ -1,13 +1,14 @@
 """A Ray of our own, which binds loopback alone, calls nobody, and leaves no process behind."""
 
 import os
-import secrets
 import site
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from muster_service.store.tokens import new_secret
 
 _EXIT_WAIT_S = 3
 
@@ -37,7 +38,7 @@ def lasting_secret(file: Path) -> str:
     """The secret in the file, which is made on first use and is readable by its owner alone."""
     if not (file.exists() and file.read_text().strip()):
         with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
-            output.write(secrets.token_urlsafe(32))
+            output.write(new_secret())
     file.chmod(0o600)
     return file.read_text().strip()
 

@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import filelock
@@ -16,7 +16,10 @@ from muster.home import Home
 from muster.wire.problems import explain
 from muster_service.settings import Settings, StartupError
 from muster_service.store.database import Database
+from muster_workers.failures import StorageFailed
 from muster_workers.storage import open_storage
+
+_PROBE_RETRY_S = 2
 
 
 def read_settings(flags: dict[str, Any]) -> Settings:
@@ -46,13 +49,17 @@ def sole_use_of(home: Home) -> Iterator[None]:
             home.url_file.unlink(missing_ok=True)
 
 
-def free_port(host: str, port: int) -> int:
+def listener(host: str, port: int, setting: str = "--port") -> socket.socket:
     try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return int(probe.getsockname()[1])
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-        raise StartupError(f"Cannot listen on {host}:{port}: {reason}; choose another --host or --port") from None
+        raise StartupError(f"Cannot listen on {host}:{port}: {reason}; choose another --host or {setting}") from None
+
+
+def free_port(host: str, port: int) -> int:
+    with listener(host, port) as probe:
+        return int(probe.getsockname()[1])
 
 
 def migrate(settings: Settings) -> None:
@@ -65,14 +72,23 @@ def migrate(settings: Settings) -> None:
         raise StartupError(f"Cannot use the database: {getattr(error, 'orig', None) or error}") from None
 
 
-def probe_store(settings: Settings) -> None:
-    storage, folder, content = (
-        open_storage(settings.store),
-        f"probe-{secrets.token_hex(8)}",
-        secrets.token_bytes(64),
-    )
+def probe_store(store: str) -> None:
+    """Write, read, list and delete, as jobs will."""
+    storage = open_storage(store, retry_s=_PROBE_RETRY_S)
+    folder, content = f"probe-{secrets.token_hex(8)}", secrets.token_bytes(64)
     storage.put(f"{folder}/probe", content)
-    returned = storage.get(f"{folder}/probe")
+    try:
+        returned = storage.get(f"{folder}/probe")
+        if returned != content:
+            framed = content in returned
+            cause = (
+                "it stores aws-chunked framing as data" if framed else "check that AWS_ENDPOINT_URL names an S3 server"
+            )
+            raise StartupError(f"The store {store} gave back other bytes than were written to it: {cause}")
+        if storage.children(folder) != ["probe"]:
+            raise StartupError(f"The store {store} does not list an object that was just written to it")
+    except BaseException:
+        with suppress(StorageFailed):
+            storage.delete_folder(folder)
+        raise
     storage.delete_folder(folder)
-    if returned != content:
-        raise StartupError(f"The store {settings.store} gave back other bytes than were written to it")

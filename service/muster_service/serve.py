@@ -6,17 +6,18 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import SecretStr
 
 from muster.home import Home
 from muster.wire.uris import scheme_of
-from muster_service import embedded, preflight
+from muster_service import embedded, file_server, preflight
 from muster_service.settings import Deployment, Settings
 
 # A cluster that we join was started elsewhere, and has not inherited these.
-_PASSED_ON = ("AWS_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_")
+_PASSED_ON = ("AWS_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
 def serve(flags: dict[str, Any], *, stop_with_stdin: bool = False) -> None:
@@ -42,9 +43,13 @@ def _start(settings: Settings, stack: ExitStack) -> None:
         settings.port = preflight.free_port(settings.host, settings.port)
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     preflight.migrate(settings)
-    preflight.probe_store(settings)
+    preflight.probe_store(settings.store)
+    file_links = None
+    if scheme_of(settings.store) != "s3":
+        listener = preflight.listener(settings.host, settings.file_port, "MUSTER_FILE_PORT")
+        file_links = stack.enter_context(file_server.serving(Path(settings.store), listener, settings.public_store_url))
     if settings.ray_address:
-        environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+        environment = {name: value for name, value in os.environ.items() if name.upper().startswith(_PASSED_ON)}
     else:
         environment = embedded.isolate(home.path)
 
@@ -55,7 +60,7 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     if settings.ray_address:
         settings.port = stack.enter_context(launch.sole_use_of_cluster(settings))
     cluster_name = launch.cluster_name() if settings.ray_address else f"{socket.gethostname()}:{home.path}"
-    stack.enter_context(launch.service(Deployment(settings, token, cluster_name, environment)))
+    stack.enter_context(launch.service(Deployment(settings, token, cluster_name, environment, file_links)))
     url = _url(settings)
     home.url_file.write_text(url + "\n")
     ray_token = os.environ.get("RAY_AUTH_TOKEN_PATH")

@@ -1,6 +1,8 @@
 """The service's settings. Each is a `MUSTER_*` variable, and some are flags of `muster serve` too."""
 
-from dataclasses import dataclass
+import os
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,8 +11,12 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from muster.errors import MusterError
 from muster.home import Home
-from muster.wire.uris import scheme_of
-from muster_workers.data.inputs import local_path
+from muster.wire.redaction import secrets_in
+from muster.wire.uris import local_path, scheme_of
+from muster_service.file_server import FileLinks
+from muster_workers.confinement import Confinement
+
+_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
 
 
 class StartupError(MusterError):
@@ -33,6 +39,9 @@ class Settings(BaseSettings):
     cpus: int | None = Field(None, ge=1)
     token: SecretStr | None = None
     allow_networks: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_split)] = []
+    allow_paths: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    public_store_url: str | None = Field(None, pattern=r"^https?://[^\s?#]+$")
+    file_port: int = Field(0, ge=0, le=65535)
     replicas: int = Field(1, ge=1)
     warm_idle_s: float = Field(300, ge=0)
     model_cache_gb: float = Field(4, ge=0)
@@ -49,6 +58,14 @@ class Settings(BaseSettings):
         if folder := local_path(store):
             return str(folder.expanduser().absolute())
         raise ValueError("must be a folder or s3://bucket/prefix")
+
+    @field_validator("allow_paths")
+    @classmethod
+    def _folders_or_buckets(cls, places: list[str]) -> list[str]:
+        for place in places:
+            if not re.fullmatch(r"/.*|s3://[^/]+(/[^/]+)*/?", place):
+                raise ValueError(f"{place!r} is neither an absolute folder nor s3://bucket/prefix")
+        return places
 
     @field_validator("token")
     @classmethod
@@ -67,6 +84,12 @@ class Settings(BaseSettings):
         self.database = self.database or SecretStr(f"sqlite:///{self.home / 'muster.db'}")
         return self
 
+    def confinement(self, owner: str) -> Confinement:
+        private = [str(self.home), re.sub(r"(?<=[^:/])/+", "/", self.store)]
+        if (database := self.database.get_secret_value()).startswith("sqlite:///"):
+            private += [os.path.abspath(database.removeprefix("sqlite:///")) + tail for tail in ("", "-wal")]  # noqa: PTH100
+        return Confinement(tuple(place.replace("{owner}", owner) for place in self.allow_paths), tuple(private))
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -76,5 +99,14 @@ class Deployment:
     token: SecretStr
     cluster_name: str
     """Only one scheduler at a time lives under this name, so its successor may take over its jobs at once."""
-    environment: dict[str, str]
+    environment: dict[str, str] = field(repr=False)
     """Variables that these processes and the ranks need, and may not have inherited."""
+    file_links: FileLinks | None
+    """For a store that is a folder."""
+
+    def secrets(self) -> list[str]:
+        """The service's own, which a job's log must not show even if the job prints its environment."""
+        variables = dict(os.environ) | self.environment
+        named = [value for name, value in variables.items() if _SECRET_VARIABLE.search(name)]
+        in_urls = secrets_in([self.settings.database.get_secret_value(), *variables.values()])
+        return [self.token.get_secret_value(), *named, *in_urls]

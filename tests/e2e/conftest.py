@@ -8,9 +8,16 @@ from tests.support.servers import Postgres, Proxy
 from tests.support.service import Service
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _embedded(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("embedded"), "--cpus", 4, MUSTER_OVERTAKE_S="3") as service:
+    folder = tmp_path_factory.mktemp("embedded")
+    settings = {
+        "MUSTER_OVERTAKE_S": "3",
+        "MUSTER_ALLOW_PATHS": f"{folder},/teams/{{owner}}",
+        "MY_API_KEY": "the-services-own",
+    }
+    with Service(folder, "--cpus", 4, **settings) as service:
+        service.allowed = folder  # which holds the service's home too
         yield service
 
 
@@ -26,18 +33,25 @@ def client(service):
     return service.client
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def s3_service(request, tmp_path_factory):
     """On MinIO and PostgreSQL. Outside CI, moto and SQLite stand in for whichever is not installed."""
     in_ci = os.environ.get("CI") == "true"
     s3 = request.getfixturevalue("minio" if in_ci or find_program("minio") else "moto")
-    flags = ["--cpus", 3, "--store", f"s3://{s3.new_bucket()}/muster"]
+    bucket = s3.new_bucket()
+    flags = ["--cpus", 3, "--store", f"s3://{bucket}/muster"]
+    settings = {"MUSTER_ALLOW_PATHS": f"s3://{bucket}", "MUSTER_PUBLIC_STORE_URL": f"http://localhost:{s3.port}"}
     with ExitStack() as stack:
         proxy = None
         if in_ci or find_program("initdb"):
             postgres = request.getfixturevalue("postgres")
             proxy = stack.enter_context(closing(Proxy(postgres.port)))
             flags += ["--database", Postgres(proxy.port).url(postgres.new_database())]
-        service = stack.enter_context(Service(tmp_path_factory.mktemp("s3"), *flags, **s3.environment))
-        service.s3, service.database_proxy = s3, proxy
+        service = stack.enter_context(Service(tmp_path_factory.mktemp("s3"), *flags, **s3.environment, **settings))
+        service.s3, service.bucket, service.database_proxy = s3, bucket, proxy
         yield service
+
+
+@pytest.fixture(params=["service", "s3_service"])
+def either(request):
+    return request.getfixturevalue(request.param)

@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -8,32 +9,12 @@ import pytest
 
 import muster
 from tests.support.jobs import ENDLESS, QUICK, running
+from tests.support.problems import problem
 from tests.support.servers import Proxy
 from tests.support.waiting import until
 
 NETCHECK = {"kind": "netcheck", "params": QUICK, "resources": {"workers": 1}}
 PARKED = NETCHECK | {"resources": {"workers": 999}}
-
-
-def problem(reply, status):
-    assert (reply.status_code, reply.headers["content-type"]) == (status, "application/problem+json")
-    assert reply.json()["status"] == status
-    return reply.json()["detail"]
-
-
-def test_every_route_under_v1_needs_the_token(service):
-    paths = httpx.get(f"{service.url}/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path] if path.startswith("/v1")]
-    assert len(routes) >= 10
-    for method, path in routes:
-        for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {service.token}"}):
-            reply = httpx.request(method, service.url + path, headers=headers, content=b"{not json")
-            problem(reply, 401)
-            assert reply.headers["www-authenticate"] == "Bearer"
-    assert {httpx.get(service.url + path).status_code for path in ("/healthz", "/readyz", "/docs")} == {200}
-    assert service.home.token_file.stat().st_mode & 0o777 == 0o600
-    with pytest.raises(muster.Unauthorized):
-        muster.Client(service.url, "wrong").jobs()
 
 
 def test_the_local_token_is_sent_to_no_other_server(service, site, monkeypatch):
@@ -53,9 +34,15 @@ def test_the_local_token_is_sent_to_no_other_server(service, site, monkeypatch):
         ("POST", "/v1/jobs", b'{"kind": "analyze", "params": {"modle": "x"}}', 422, "did you mean 'model'?"),
         ("POST", "/v1/jobs", b'{"kind": "download", "params": {"manifest": "job://x/y"}}', 422, "no job 'x'"),
         ("POST", "/v1/jobs", b"{not json", 422, "not valid JSON"),
-        ("POST", "/v1/jobs", b"[" * 100_000, 422, "not valid JSON"),
+        ("POST", "/v1/jobs", b"[" * 100_000, 422, "nested more than 32 deep"),
         ("POST", "/v1/jobs", b"", 422, "must be an object"),
         ("POST", "/v1/jobs", b" " * (17 * 2**20), 413, "16 MiB"),
+        ("POST", "/v1/jobs", json.dumps(NETCHECK | {"resources": {"workers": 4097}}), 422, "4096"),
+        ("POST", "/v1/jobs", json.dumps({"kind": "download", "params": {"urls": ["x"] * 100_001}}), 422, "100000"),
+        ("POST", "/v1/uploads?name=big", b" " * (9 * 2**20), 413, "limit of 8 MiB"),
+        ("POST", "/v1/uploads?name=../x", b"x", 422, "without a folder"),
+        ("POST", "/v1/uploads", json.dumps({"name": "x", "size": 2**40, "sha256": "0" * 64}), 422, "50 GiB"),
+        ("POST", "/v1/tokens", b'{"owner": "a", "scopes": ["sumbit"]}', 422, "did you mean 'submit'?"),
         ("GET", "/v1/jobs?state=runing", None, 422, "did you mean 'running'?"),
         ("GET", "/v1/jobs?cursor=x", None, 422, "cursor"),
         ("GET", "/v1/jobs/x?wait=61", None, 422, "wait"),

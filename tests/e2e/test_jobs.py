@@ -16,11 +16,6 @@ from tests.support.site import png
 from tests.support.waiting import until
 
 
-@pytest.fixture(params=["service", "s3_service"])
-def either(request):
-    return request.getfixturevalue(request.param)
-
-
 def test_resnet50_is_counted_exactly(either):
     reply = either.http.post("/v1/jobs", json={"kind": "analyze", "params": {"model": "torchvision:resnet50"}})
     assert reply.status_code == 201
@@ -40,7 +35,7 @@ def test_resnet50_is_counted_exactly(either):
     assert set(artifacts) == {"modules.parquet", "flop_table.txt", "flop_tree.txt", "result.json", "logs.txt"}
     reply = either.http.get(f"{path}/result.json")
     if artifacts["result.json"]["uri"].startswith("s3://"):
-        assert reply.status_code == 307
+        assert (reply.status_code, httpx.URL(reply.headers["location"]).host) == (307, "localhost")  # the public URL
         reply = httpx.get(reply.headers["location"])
     assert reply.json() == result
     assert hashlib.sha256(reply.content).hexdigest() == artifacts["result.json"]["sha256"]

@@ -13,8 +13,10 @@ import httpx
 import psutil
 import pytest
 
+import muster
 from tests.support.jobs import ENDLESS, QUICK, HeldJob, running, waits_because
-from tests.support.needs import program
+from tests.support.needs import missing, program
+from tests.support.problems import problem
 from tests.support.service import MUSTER, Service, is_alive
 from tests.support.waiting import until
 
@@ -89,6 +91,7 @@ def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
         (["--database", "mysql://127.0.0.1/x"], {}, "postgresql://"),
         (["--database", "postgresql://me:hunter2@127.0.0.1:1/x"], {}, "The database is unavailable"),
         ([], {"MUSTER_ALLOW_NETWORKS": "10.0.0.0/8, intranet"}, "MUSTER_ALLOW_NETWORKS"),
+        ([], {"MUSTER_ALLOW_PATHS": "/data, relative"}, "MUSTER_ALLOW_PATHS"),
     ],
 )
 def test_a_mistake_at_start_up_is_named(service, tmp_path, flags, environment, words):
@@ -107,3 +110,22 @@ def test_the_demo_learns_to_read_digits(tmp_path):
     assert f"{64 * 16 * 9 + 64 * 32 * 16 * 9 + 512 * 10:,} MACs" in printed
     assert float(re.search(r"597 samples on 2 ranks: accuracy ([\d.]+)", printed)[1]) > 0.9
     assert not (tmp_path / "home/url").exists()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "muster-test", tmp_path], check=False).returncode:
+        missing("only root can mount a small disk")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_fails_the_job_and_leaves_the_service_up(small_disk, site):
+    url = site.add("file.bin", os.urandom(2**19))
+    with Service(small_disk, "--cpus", 1) as service:  # the database is on that disk too
+        job = service.client.download(urls=[url] * 60, shard_size=1)
+        with pytest.raises(muster.JobFailed, match=r"\(storage\).*the disk is full"):
+            job.wait(120)
+        assert "the disk is full" in problem(service.http.post("/v1/uploads?name=x", content=bytes(2**21)), 507)
+        job.delete()
+        assert service.client.download(urls=[url]).wait().result.succeeded == 1

@@ -2,23 +2,26 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import muster
+from muster.wire.access import Caps, TokenRequest
 from muster.wire.jobs import JobError, Progress, RankInfo, Resources
 from muster.wire.requests import parse_job
+from muster.wire.uploads import UploadRequest
 from muster_service.scheduler import retention
-from muster_service.store import attempts, deletions, queue, records, schema, submissions
+from muster_service.store import attempts, caps, deletions, queue, records, schema, submissions, tokens, uploads
 from muster_service.store.database import Database
-from muster_service.store.errors import NoSuchJob, WrongState
+from muster_service.store.errors import NoSuchJob, QueueFull, WrongState
 from muster_service.store.submissions import Idempotency, Submission
 from muster_workers.assignment import Outcome
-from muster_workers.storage import Stored
+from muster_workers.storage import Stored, open_storage
 from muster_workers.storage.s3 import S3Storage
+from muster_workers.storage.uploads import Pieces
 from tests.support.waiting import until
 
 RANKS = [RankInfo(rank=0, node="n", pid=1, address="127.0.0.1")]
@@ -32,10 +35,10 @@ class Store:
         with self.database.transaction() as connection:
             return operation(connection, *args, **kwargs)
 
-    def add(self, workers=1, idempotency=None, kind="netcheck", **fields):
+    def add(self, workers=1, idempotency=None, kind="netcheck", owner="a", **fields):
         request = parse_job({"kind": kind, "params": {}} | fields)
         resources = Resources(workers=workers, cpus_per_worker=1, gpus_per_worker=0)
-        return self.do(submissions.add, Submission(request, resources, idempotency=idempotency)).id
+        return self.do(submissions.add, Submission(request, resources, owner, idempotency=idempotency)).id
 
     def get(self, job_id):
         return self.do(records.get, job_id)
@@ -50,10 +53,10 @@ class Store:
         outcome = Outcome({"from": name}, {name: Stored(key=name, size=1, sha256="0")}, error)
         return self.do(attempts.publish, fence, outcome, Progress())
 
-    def heads(self, per_shape=10):
+    def heads(self, per_lane=10):
         while self.do(queue.has_dependants_to_settle):
             self.do(queue.settle_dependants)
-        return [job.id for job in self.do(queue.heads, per_shape)]
+        return [job.id for job in self.do(queue.heads, per_lane)]
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -179,7 +182,7 @@ def test_a_final_state_is_never_left(store):
 def test_the_queue_goes_by_priority_then_age_and_no_shape_hides_another(store):
     huge = [store.add(workers=999, priority=9) for _ in range(4)]
     old, urgent, young = store.add(), store.add(workers=2, priority=5), store.add()
-    assert store.heads(per_shape=2) == [*huge[:2], urgent, old, young]
+    assert store.heads(per_lane=2) == [*huge[:2], urgent, old, young]
 
 
 def test_dependants_wait_for_all_parents(store):
@@ -273,3 +276,64 @@ def test_retention_clears_old_jobs_and_what_faults_left(store, moto, monkeypatch
     assert {job.id for job in store.do(records.page, limit=9).jobs} == {recent, live}
     assert set(storage.children("jobs")) == {recent, live, "anothers"}
     assert {upload.key.split("/")[1] for upload in storage.unfinished_uploads()} == {live, "anothers"}
+
+
+def test_a_token_is_found_by_its_secret_alone(store):
+    made = store.do(tokens.create, TokenRequest(owner="a", scopes=["submit", "read", "read"]))
+    assert store.do(tokens.find, made.secret).scopes == ["read", "submit"]
+    assert store.do(tokens.find, made.id) is store.do(tokens.find, made.secret[:-1]) is None
+    store.do(tokens.revoke, made.id)
+    assert store.do(tokens.find, made.secret).revoked_at
+
+
+def test_caps_hold_against_many_replicas_and_schedulers(store, url):
+    store.do(caps.put, Caps(owner="a", cpus=9))
+    store.do(caps.put, Caps(owner="a", cpus=4, queued_jobs=5))
+
+    def add(other, _):
+        with suppress(QueueFull):
+            return other.add(workers=2)
+
+    added = list(filter(None, at_once(url, 8, add)))
+    assert len(added) == 5
+    assert sum(map(bool, at_once(url, 5, lambda other, n: other.do(attempts.claim, added[n], str(n), 60)))) == 2
+    assert store.do(caps.allowances, {})["a"].cpus == 4
+
+
+def test_one_owners_long_queue_hides_no_other_owners_job(store):
+    ids = [store.add(owner=owner, workers=workers) for owner, workers in zip("bbbaca", [1, 1, 1, 1, 1, 2], strict=True)]
+    assert store.heads(per_lane=1) == [ids[0], *ids[3:]]
+
+
+def test_a_requests_secrets_are_read_only_to_run_it(store):
+    params = {"urls": ["http://me:pw@host/"]}
+    job = store.add(kind="download", params=params)
+    assert (
+        store.get(job).params["urls"]
+        == store.do(records.page, limit=1).jobs[0].params["urls"]
+        == ["http://me:***@host/"]
+    )
+    assert store.do(attempts.claim, job, "one", 60).request["params"]["urls"] == params["urls"]
+
+
+def test_a_page_of_huge_requests_ends_early_and_loses_none(store):
+    ids = [store.add(kind="download", params={"urls": ["x" * 5_000_000]}) for _ in range(3)]
+    first = store.do(records.page, limit=10)
+    second = store.do(records.page, limit=10, cursor=int(first.next_cursor))
+    assert [[job.id for job in page.jobs] for page in (first, second)] == [[ids[2], ids[1]], [ids[0]]]
+    assert len(second.jobs[0].params["urls"][0]) == 5_000_000
+
+
+def test_retention_removes_an_upload_once_no_job_needs_it(store, tmp_path):
+    storage, request = open_storage(str(tmp_path / "store")), UploadRequest(name="a", size=1, sha256="0" * 64)
+    pieces = Pieces(storage, "a", request.sha256)
+    storage.put(pieces.key(0), b"a")
+    store.do(uploads.record, "a", request, complete=True)
+    asyncio.run(retention.sweep(store.database, storage, 60))
+    reader = store.add(kind="download", params={"manifest": request.uri})
+    until(lambda: store.do(uploads.expired, 0.001))
+    asyncio.run(retention.sweep(store.database, storage, 0.001))
+    assert not pieces.missing(1)
+    store.do(records.cancel, reader)
+    asyncio.run(retention.sweep(store.database, storage, 0.001))
+    assert (list(pieces.missing(1)), store.do(uploads.page, None, "", 10).uploads) == ([0], [])

@@ -1,15 +1,20 @@
 import hashlib
 import random
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
+import boto3
 import httpx
 import pytest
+from botocore.exceptions import ClientError
 
+from muster_service.preflight import probe_store
+from muster_service.settings import StartupError
 from muster_workers.failures import StorageFailed
-from muster_workers.storage import Missing
+from muster_workers.storage import Missing, open_storage
 from muster_workers.storage.folder import FolderStorage
 from muster_workers.storage.s3 import S3Storage
+from tests.support.odd_s3 import OddS3
 from tests.support.servers import Proxy
 from tests.support.waiting import until
 
@@ -127,9 +132,61 @@ def test_a_long_outage_fails_by_name(moto, proxy, monkeypatch):
         storage.put("key", b"")
 
 
-def test_a_wrong_secret_fails_by_name(minio, monkeypatch):
-    with pytest.raises(StorageFailed, match="SignatureDoesNotMatch"):
-        s3_storage(minio, monkeypatch, AWS_SECRET_ACCESS_KEY="not-the-secret").put("key", b"")
+def test_a_presigned_put_takes_only_its_size_at_the_public_url(minio, monkeypatch):
+    private = s3_storage(minio, monkeypatch)
+    url = S3Storage(private.bucket, "some/prefix", public_url=f"http://localhost:{minio.port}").presigned_put("key", 4)
+    assert url.startswith("http://localhost")
+    assert [httpx.put(url, content=body).status_code for body in (b"four", b"longer")] == [200, 403]
+    assert private.get("key") == b"four"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"bucket": "no-such-bucket"}, "check the bucket's name"),
+        ({"AWS_ACCESS_KEY_ID": "nobody"}, "check AWS_ACCESS_KEY_ID"),
+        ({"AWS_SECRET_ACCESS_KEY": "not-the-secret"}, "check AWS_SECRET_ACCESS_KEY"),
+        ({"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "answers at AWS_ENDPOINT_URL"),
+    ],
+)
+def test_start_up_names_a_wrong_bucket_key_or_endpoint(minio, monkeypatch, changes, words):
+    bucket = s3_storage(minio, monkeypatch, **changes).bucket
+    with pytest.raises(StorageFailed, match=words):
+        probe_store(f"s3://{changes.get('bucket', bucket)}")
+
+
+@pytest.fixture
+def odd(request, tmp_path, monkeypatch):
+    with OddS3(request.param, tmp_path) as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        server.store = f"s3://b{server.server_port}"
+        yield server
+
+
+@pytest.mark.parametrize("odd", ["rejects checksums", "keeps aws-chunked framing"], indirect=True)
+def test_bytes_round_trip_on_servers_that_boto3s_defaults_break(odd):
+    with suppress(ClientError):
+        boto3.Session().client("s3").put_object(Bucket="bucket", Key="default", Body=b"data")
+    assert odd.objects.pop("default", None) != b"data"
+    probe_store(odd.store)
+    assert odd.objects == {}
+    storage = open_storage(odd.store)
+    for data in (b"data", LARGE):
+        storage.put("key", data)
+        assert storage.get("key") == data
+    with pytest.raises(StorageFailed, match="ignored the range"):
+        list(storage.stream("key", 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [("frames everything", "aws-chunked framing"), ("is a web site", "names an S3 server")],
+    indirect=["odd"],
+)
+def test_start_up_names_a_server_that_changes_bytes(odd, words):
+    with pytest.raises(StartupError, match=words):
+        probe_store(odd.store)
 
 
 @pytest.mark.parametrize("key", ["../out", "/etc/passwd", "a/../../out", ""])

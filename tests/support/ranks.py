@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from muster.wire.jobs import JobError
 from muster.wire.requests import parse_job
 from muster_workers.assignment import Assignment
+from muster_workers.confinement import Confinement
 from muster_workers.failures import as_job_error
 from muster_workers.meter import Meter
 from muster_workers.runner import Runner
@@ -67,7 +68,17 @@ class Ranks:
             process.shutdown()
 
     def run(
-        self, kind, *, ranks=1, device="cpu", job_id=None, attempt=1, retry_of=None, allow="127.0.0.1/32", **params
+        self,
+        kind,
+        *,
+        ranks=1,
+        device="cpu",
+        job_id=None,
+        attempt=1,
+        retry_of=None,
+        allow="127.0.0.1/32",
+        confined_to=None,
+        **params,
     ):
         """With several ranks the job must not raise, since nothing here would stop the others."""
         request = parse_job({"kind": kind, "params": params})
@@ -77,6 +88,8 @@ class Ranks:
             kind,
             request.params.model_dump(mode="json"),
             self.store,
+            "tester",
+            None if confined_to is None else Confinement(tuple(map(str, confined_to)), (self.store,)),
             [allow] if allow else [],
             {source: self._published[source] for source in request.sources()},
             [retry_of.id] if retry_of else [],

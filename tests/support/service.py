@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -87,9 +89,15 @@ class Service:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
-    def cli(self, *arguments, **options):
+    def member(self, *scopes, owner=None):
+        """A new token's clients. Its owner is new too, unless one is given."""
+        token = self.client.admin.create_token(owner or f"team-{uuid.uuid4().hex[:8]}", scopes or ("read", "submit"))
+        http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {token.secret}"}, timeout=90)
+        return SimpleNamespace(token=token, owner=token.owner, http=http, client=muster.Client(self.url, token.secret))
+
+    def cli(self, *arguments, token="", **options):
         """Runs a command that finds this service through its home alone."""
-        environment = os.environ | {"MUSTER_HOME": str(self.home.path)}
+        environment = os.environ | {"MUSTER_HOME": str(self.home.path), "MUSTER_TOKEN": token}
         command = [*MUSTER, *map(str, arguments)]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, **options)
 

@@ -1,10 +1,12 @@
 """A web server whose every reply a test decides."""
 
 import io
+import socket
 import threading
 import uuid
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 
 import numpy as np
 from PIL import Image
@@ -41,8 +43,9 @@ class Site(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, address="127.0.0.1"):
+        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         super().__init__((address, 0), _Handler)
-        self.root = f"http://{address}:{self.server_port}"
+        self.root = f"http://{f'[{address}]' if ':' in address else address}:{self.server_port}"
         self.pages = {}
         self.hits = Counter()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -50,6 +53,10 @@ class Site(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def server_bind(self):
+        TCPServer.server_bind(self)  # HTTPServer would ask DNS for the address's name
+        self.server_port = self.server_address[1]
 
     def handle_error(self, *_):
         pass  # clients that hang up are part of the tests

@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muster.wire.access import Caps
 from muster.wire.jobs import Resources
 from muster.wire.requests import ResourceRequest, parse_job
 from muster_service.api.sizing import choose_resources
 from muster_service.scheduler.policy import Policy
+from muster_service.store.caps import Allowance
 from muster_service.store.queue import Queued
 from muster_workers.gang.packing import Amount, Node, Placement, less, pack
 
@@ -25,9 +27,10 @@ def on(name, *args, **kwargs):
     return Placement(shape(*args, **kwargs), (name,) * args[0])
 
 
-def decide(queue, nodes, running=(), warm=None, policy=None, now=0):
-    jobs = [Queued(name, wanted) for name, wanted in queue.items()]
-    return (policy or Policy(10)).decide(jobs, nodes, running, warm or {}, now)
+def decide(queue, nodes, running=(), warm=None, policy=None, now=0, allowances=None):
+    """A job named like "b: name" belongs to b, and any other to a."""
+    jobs = [Queued(name, wanted, name.rpartition(":")[0] or "a") for name, wanted in queue.items()]
+    return (policy or Policy(10)).decide(jobs, nodes, running, warm or {}, allowances or {}, now)
 
 
 def test_jobs_start_in_order_and_whole():
@@ -95,6 +98,30 @@ def test_other_work_on_the_cluster_is_planned_around():
     assert "other work" in decision.reasons["large"]
 
 
+def test_a_capped_owners_jobs_keep_their_order_and_hold_up_nobody_else():
+    allowances = {"a": Allowance(Caps(owner="a", cpus=8, gpus=2), cpus=1, gpus=1)}
+    queue = {"huge": shape(9), "two": shape(2, gpus=1), "one": shape(1, gpus=1), "cpu": shape(4), "more": shape(1)}
+    decision = decide(queue | {"b: gpus": shape(4, gpus=1)}, [node("n", 64, 8)], allowances=allowances)
+    assert (list(decision.cold_starts), decision.unmet) == (["cpu", "b: gpus"], {})
+    assert "more than a's cap of 8 CPUs" in decision.reasons["huge"]
+    assert "under a's cap of 2 GPUs" in decision.reasons["one"]
+
+
+def test_a_waiting_reason_names_no_other_owners_job():
+    policy, arguments = Policy(0), ({"b: large": shape(4), "small": shape(1)}, [node("a", 4)], [on("a", 1)])
+    decide(*arguments, policy=policy)
+    assert "held for another owner's job" in decide(*arguments, policy=policy).reasons["small"]
+
+
+def test_the_choice_of_resources_stays_within_the_caps():
+    params, nodes = parse_job({"kind": "netcheck", "params": {}}).params, [node("a", 64, 8)]
+    chosen = [
+        choose_resources(params, None, nodes, Caps(owner="a", **caps))
+        for caps in ({"gpus": 3}, {"gpus": 0, "cpus": 2.5})
+    ]
+    assert chosen == [shape(3, gpus=1), shape(2)]
+
+
 clusters = st.lists(st.tuples(st.integers(0, 8), st.integers(0, 2)), min_size=1, max_size=5).map(
     lambda sizes: [node(str(number), *size) for number, size in enumerate(sizes)]
 )
@@ -156,4 +183,4 @@ def test_resources_left_out_are_chosen_for_the_cluster(kind, asked, nodes, expec
         "evaluate": {"model": "timm:x", "task": "image-classification", "data": "/x"},
     }
     request = parse_job({"kind": kind, "params": params[kind]})
-    assert choose_resources(request.params, ResourceRequest(**asked), nodes) == expected
+    assert choose_resources(request.params, ResourceRequest(**asked), nodes, Caps(owner="a")) == expected

@@ -34,6 +34,10 @@ EVALUATE = {"model": "timm:resnet18", "task": "image-classification", "data": "/
         ({"params": EVALUATE | {"model": "python:net:build"}}, "params", "needs `code`"),
         ({"params": EVALUATE | {"data": "data.csv"}}, "params.data", "relative path"),
         ({"params": EVALUATE | {"data": "htps://a/b"}}, "params.data", "did you mean 'https'?"),
+        ({"params": EVALUATE | {"data": "upload://abc/x"}}, "params.data", "upload://SHA256/NAME"),
+        ({"params": EVALUATE | {"revision": "../../token"}}, "params.revision", "not the name of a branch"),
+        ({"params": EVALUATE | {"model_args": {"checkpoint_path": "/x"}}}, "params", "would steer its loading"),
+        ({"params": EVALUATE | {"model_args": {"pretrained_cfg": {"url": "x"}}}}, "params", "would steer its loading"),
         ({"kind": "download", "params": {}}, "params", "either `manifest` or `urls`"),
         (
             {"kind": "analyze", "params": {"model": "timm:x", "inputs": [{"shape": [1], "dtpe": "bool"}]}},
@@ -83,6 +87,23 @@ def test_job_files_read_alike_however_they_were_saved(tmp_path, text, encoding):
     (tmp_path / "job").write_bytes(text.encode(encoding))
     expected = {"kind": "download", "name": "2026-01-31", "params": {"manifest": str(tmp_path / "café.csv")}}
     assert read_job_file(tmp_path / "job") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a0: &a0 lol\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "16 MiB"),
+        ("#" * (2**24 + 1), "16 MiB"),
+        ("a: " + "[" * 100_000, "nested more than 32 deep"),
+        ("[" * 100_000, "nested more than 32 deep"),
+        ("kind: !!python/object/apply:os.getcwd []", "neither YAML nor JSON"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_job_file_past_a_limit_is_refused(tmp_path, text, words):
+    (tmp_path / "job").write_text(text)
+    with pytest.raises(muster.MusterError, match=words):
+        read_job_file(tmp_path / "job")
 
 
 def test_every_exported_error_descends_from_muster_error():

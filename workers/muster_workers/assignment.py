@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from muster.wire.jobs import JobError
+from muster_workers.confinement import Confinement
 from muster_workers.storage import Stored
 
 Artifacts = dict[str, Stored]
@@ -17,6 +18,9 @@ class Assignment:
     kind: str
     params: dict[str, Any]
     store: str
+    owner: str
+    confinement: Confinement | None
+    """None for an admin's job."""
     allow_networks: list[str] = field(default_factory=list)
     sources: dict[str, Artifacts] = field(default_factory=dict)
     """What each job in a `job://` URI published."""

@@ -1,5 +1,6 @@
 """How a job's work fails, and who is to blame."""
 
+import errno
 import sys
 import traceback
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 from muster.errors import MusterError
 from muster.wire.jobs import ErrorCode, JobError
+from muster.wire.redaction import redact
 
 _LONGEST_MESSAGE = 4_000
 _LONGEST_TRACEBACK = 16_000
@@ -42,7 +44,7 @@ def blame(failure: type[JobFailure], doing: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        if isinstance(error, JobFailure) or _is_out_of_memory(error):
+        if isinstance(error, JobFailure) or _is_out_of_memory(error) or is_disk_full(error):
             raise
         raise failure(f"{doing}: {summary(error)}") from error
 
@@ -54,18 +56,24 @@ def summary(error: BaseException) -> str:
 def as_job_error(error: BaseException, rank: int | None = None) -> JobError:
     if isinstance(error, JobFailure):
         code, message = error.code, str(error)
+    elif is_disk_full(error):
+        code, message = ErrorCode.STORAGE, f"A disk on the rank's node is full: {error}"
     else:
         code = ErrorCode.OUT_OF_MEMORY if _is_out_of_memory(error) else ErrorCode.INTERNAL
         message = summary(error)
     trace = None
     if code not in (ErrorCode.BAD_INPUT, ErrorCode.STORAGE):  # whose messages say it all
         origin = error.__cause__ if isinstance(error, JobFailure) and error.__cause__ else error
-        trace = _storable("".join(traceback.format_exception(origin))[-_LONGEST_TRACEBACK:])
-    return JobError(code=code, message=_storable(message[:_LONGEST_MESSAGE]), rank=rank, traceback=trace)
+        trace = _storable("".join(traceback.format_exception(origin)))[-_LONGEST_TRACEBACK:]
+    return JobError(code=code, message=_storable(message)[:_LONGEST_MESSAGE], rank=rank, traceback=trace)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return redact(text.encode(errors="backslashreplace").decode().replace("\0", "\\0"))
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -5,8 +5,9 @@ import sys
 
 import typer
 
-from muster.cli import jobs, serve, submit
+from muster.cli import access, jobs, serve, submit, uploads
 from muster.errors import JobFailed, MusterError
+from muster.wire.redaction import redact
 
 app = typer.Typer(
     help="Run model analysis, dataset downloads and distributed evaluation as jobs on Ray.",
@@ -30,8 +31,11 @@ for command in (
     jobs.get,
     jobs.delete,
     jobs.cluster,
+    access.whoami,
 ):
     app.command()(command)
+for name, group in {"uploads": uploads.uploads, "token": access.token, "caps": access.caps}.items():
+    app.add_typer(group, name=name)
 
 
 def main() -> None:
@@ -41,5 +45,5 @@ def main() -> None:
     try:
         app(prog_name="muster")
     except (MusterError, OSError) as error:
-        print(f"muster: {error}", file=sys.stderr)
+        print(f"muster: {redact(str(error))}", file=sys.stderr)
         sys.exit(1 if isinstance(error, JobFailed) else 2)

@@ -5,20 +5,24 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from muster._progress import amount_done, status_of
+from muster.wire.access import Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
 from muster.wire.jobs import JobInfo
+from muster.wire.uploads import UploadInfo
 
 
-def print_json(reply: BaseModel) -> None:
-    print(reply.model_dump_json(indent=2))
+def print_json(reply: BaseModel | Sequence[BaseModel]) -> None:
+    print(to_json(reply, indent=2).decode())
 
 
 def print_job(job: JobInfo) -> None:
     facts = {
         "job": f"{job.id} ({job.kind})",
         "name": job.name,
+        "owner": job.owner,
         "state": status_of(job),
         "progress": "" if job.result else amount_done(job),
         "resources": str(job.resources),
@@ -46,14 +50,15 @@ def print_jobs(jobs: Sequence[JobInfo]) -> None:
             job.id,
             job.kind,
             job.state,
-            f"{job.created_at.astimezone():%Y-%m-%d %H:%M}",
+            job.owner,
+            _minute(job.created_at),
             _run_time(job),
             amount_done(job),
             job.name or "",
         )
         for job in jobs
     ]
-    _print_table([("ID", "KIND", "STATE", "CREATED", "RAN FOR", "PROGRESS", "NAME"), *rows])
+    _print_table([("ID", "KIND", "STATE", "OWNER", "CREATED", "RAN FOR", "PROGRESS", "NAME"), *rows])
 
 
 def print_cluster(cluster: ClusterInfo) -> None:
@@ -71,6 +76,51 @@ def print_cluster(cluster: ClusterInfo) -> None:
     print(f"\n{cluster.running} running, {cluster.queue_length} queued")
     for gang in cluster.warm_gangs:
         print(f"warm: {gang.resources}, idle for {gang.idle_s:.0f} s")
+
+
+def print_tokens(tokens: Sequence[TokenInfo]) -> None:
+    rows = [
+        (
+            each.id,
+            each.owner,
+            ",".join(each.scopes),
+            _minute(each.created_at),
+            _minute(each.revoked_at),
+            each.name or "",
+        )
+        for each in tokens
+    ]
+    _print_table([("ID", "OWNER", "SCOPES", "CREATED", "REVOKED", "NAME"), *rows])
+
+
+def print_caps(caps: Sequence[Caps]) -> None:
+    rows = [
+        (each.owner, *("any" if cap is None else _readable(cap) for cap in (each.cpus, each.gpus, each.queued_jobs)))
+        for each in caps
+    ]
+    _print_table([("OWNER", "CPUS", "GPUS", "QUEUED JOBS"), *rows])
+
+
+def print_identity(identity: Identity) -> None:
+    facts = {
+        "owner": identity.owner,
+        "scopes": ", ".join(identity.scopes),
+        "caps": _readable(identity.caps.model_dump(exclude={"owner"})) or "none",
+        "paths": "all" if identity.paths is None else ", ".join(identity.paths) or "none; local files are uploaded",
+    }
+    _print_table(list(facts.items()))
+
+
+def print_uploads(uploads: Sequence[UploadInfo]) -> None:
+    rows = [
+        (each.owner, f"{each.size:,}", _minute(each.used_at) if each.complete else "incomplete", each.uri)
+        for each in uploads
+    ]
+    _print_table([("OWNER", "BYTES", "LAST USED", "URI"), *rows])
+
+
+def _minute(time: datetime | None) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M}" if time else ""
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -1,7 +1,9 @@
 """Reads the YAML or JSON file that `muster submit` is given."""
 
+import io
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,27 @@ import yaml
 
 from muster._requests import resolved
 from muster.errors import MusterError
+from muster.wire import limits
+from muster.wire.requests import TOO_DEEP
+
+_TOO_LARGE = f"holds more than the {limits.REQUEST_BYTES >> 20} MiB that a request may have"
+
+
+class _OverLimit(Exception):
+    pass
 
 
 def read_job_file(file: Path) -> dict[str, Any]:
     """The request in `file`, or on standard input for `-`. Relative paths start at the file's folder."""
-    content = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+    with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as source:
+        content = source.read(limits.REQUEST_BYTES + 1)
     try:
+        if len(content) > limits.REQUEST_BYTES:
+            raise _OverLimit(_TOO_LARGE)
         request = _decoded(content)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (_OverLimit, RecursionError) as error:
+        raise MusterError(f"{file} {error if isinstance(error, _OverLimit) else TOO_DEEP}") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise MusterError(f"{file} is neither YAML nor JSON: {error}") from None
     if not isinstance(request, dict):
         raise MusterError(f"{file} must hold one job: a mapping with `kind` and `params`")
@@ -28,7 +43,29 @@ def _decoded(content: bytes) -> object:
     try:
         return json.loads(text)  # first, since YAML refuses JSON that is indented with tabs
     except ValueError:
-        return yaml.load(text, _Loader)
+        _check_limits(text)
+        return yaml.load(io.StringIO(text), _Loader)  # from a stream, errors quote no line, and so no secret
+
+
+def _check_limits(text: str) -> None:
+    """Before anything is built: through aliases, a few lines of YAML can stand for gigabytes."""
+    size, sizes = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(io.StringIO(text), _Loader):
+        match event:
+            case yaml.CollectionStartEvent():
+                opened.append((event.anchor, size))
+                size += 2
+            case yaml.CollectionEndEvent():
+                anchor, start = opened.pop()
+                sizes[anchor] = size - start
+            case yaml.ScalarEvent():
+                sizes[event.anchor] = len(event.value) + 2
+                size += sizes[event.anchor]
+            case yaml.AliasEvent():
+                size += sizes.get(event.anchor, 0)
+        if size > limits.REQUEST_BYTES or len(opened) > limits.NESTING:
+            raise _OverLimit(_TOO_LARGE if size > limits.REQUEST_BYTES else TOO_DEEP)
 
 
 def _text_of(content: bytes) -> str:

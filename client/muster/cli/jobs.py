@@ -1,6 +1,5 @@
 """The commands that look at jobs, or end them."""
 
-import json
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
@@ -17,15 +16,13 @@ def jobs(
     state: str | None = None,
     kind: str | None = None,
     labels: Labels = None,
+    owner: Annotated[str | None, Option(help="For an admin, who sees everybody's.")] = None,
     limit: Annotated[int, Option(min=1)] = 20,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    found = [job.info for job in Client().jobs(state=state, kind=kind, label=labels or (), limit=limit)]
-    if as_json:
-        print(json.dumps([job.model_dump(mode="json") for job in found], indent=2))
-    else:
-        display.print_jobs(found)
+    found = [job.info for job in Client().jobs(state=state, kind=kind, label=labels or (), owner=owner, limit=limit)]
+    (display.print_json if as_json else display.print_jobs)(found)
 
 
 def show(job_id: JobId, as_json: AsJson = False) -> None:

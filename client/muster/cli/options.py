@@ -26,6 +26,7 @@ Settings = Annotated[
 MODEL_HELP = "torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER or python:MODULE:FACTORY."
 Code = Annotated[str | None, Option(help="The .py file, folder or zip of a python: model.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run an hf: model's own Python files.")]
 ModelArgs = Annotated[
     list[str] | None,
     Option("--model-arg", metavar="NAME=VALUE", help="A constructor argument or config override."),

@@ -26,11 +26,12 @@ class Params(Request):
     """Whether more workers help. With `wants_gpu`, it guides the service's choice of resources."""
     wants_gpu: ClassVar[bool] = False
 
-    def uris(self) -> list[str]:
-        """The URIs that the job reads."""
-        return []
+    def uris(self) -> dict[str, str]:
+        """The URIs that the job reads, by param."""
+        return {}
 
     def runs_user_code(self) -> bool:
+        """If so, the job needs the `code` scope, and its gang is never reused."""
         return False
 
 
@@ -40,13 +41,13 @@ class Result(Reply):
     format_version: int = 1
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     if any(ord(character) < 32 or 127 <= ord(character) < 160 for character in text):
         raise ValueError("must not hold control characters")
     return text
 
 
-Line = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+Line = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(printable)]
 """Short text that is safe to show in a terminal or a header."""
 
 

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from muster.wire import limits
 from muster.wire.base import Line, Params, Result
 from muster.wire.uris import Uri
 
@@ -11,7 +12,7 @@ from muster.wire.uris import Uri
 class DownloadParams(Params):
     manifest: Uri | None = None
     """A text file with a URL on each line, or a table with a column of them."""
-    urls: list[str] | None = Field(None, min_length=1, max_length=100_000)
+    urls: list[str] | None = Field(None, min_length=1, max_length=limits.INLINE_URLS)
     shard_size: int = Field(1000, ge=1, le=1_000_000)
     """Rows in each shard."""
     url_column: Line | None = None
@@ -20,8 +21,8 @@ class DownloadParams(Params):
     request_timeout_s: float = Field(300, gt=0, le=86_400)
     """For one whole request, body included."""
 
-    def uris(self) -> list[str]:
-        return [self.manifest] if self.manifest else []
+    def uris(self) -> dict[str, str]:
+        return {"manifest": self.manifest} if self.manifest else {}
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -31,8 +31,8 @@ class EvaluateParams(ModelParams):
     max_skipped: int = Field(0, ge=0)
     """How many unreadable samples may be left out before the job fails."""
 
-    def uris(self) -> list[str]:
-        return [*super().uris(), self.data]
+    def uris(self) -> dict[str, str]:
+        return super().uris() | {"data": self.data}
 
 
 class EvaluateResult(Result):

@@ -78,9 +78,11 @@ class RankInfo(Reply):
 
 class JobInfo(Reply):
     id: str
+    owner: str
     kind: str
     name: str | None
     params: dict[str, Any]
+    """With the passwords and signatures of URLs hidden."""
     resources: Resources
     labels: dict[str, str]
     priority: int

@@ -1,19 +1,21 @@
 """How a job names its model."""
 
 import re
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from muster.wire.base import Line, Params, suggestion
-from muster.wire.uris import Uri
+from muster.wire.base import Line, Params, printable, suggestion
+from muster.wire.uris import Uri, checked_uri, scheme_of
 
 _SOURCES = ("torchvision", "timm", "hf", "python")
+# With these, the libraries would read files, fetch URLs and run code behind Muster's back.
+_LOADER_OPTION = re.compile(r"_|(pretrained(?!_window).*|weights.*|checkpoint_path|cache_dir|trust_remote_code)$")
 _FACTORY = re.compile(r"[\w-]+(\.\w+)*:\w+")
 
 
 class ModelParams(Params):
-    model: Line
+    model: Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(printable)]
     """`torchvision:NAME`, `timm:NAME`, `hf:REPO_OR_FOLDER` or `python:MODULE:FACTORY`."""
     revision: Line | None = None
     """A hub branch, tag or commit; for torchvision, the name of the published weights."""
@@ -23,6 +25,8 @@ class ModelParams(Params):
     """Constructor arguments, or overrides of a hub model's config."""
     code: Uri | None = None
     """The `.py` file, folder or zip that holds a `python:` model."""
+    trust_remote_code: bool = False
+    """Run the Python files and kernels that an `hf:` model names."""
 
     @property
     def source(self) -> str:
@@ -32,11 +36,17 @@ class ModelParams(Params):
     def model_name(self) -> str:
         return self.model.partition(":")[2]
 
-    def uris(self) -> list[str]:
-        return [uri for uri in (self.weights, self.code) if uri]
+    @property
+    def model_folder(self) -> str | None:
+        """The URI of an `hf:` model that is not on the hub."""
+        return self.model_name if self.source == "hf" and _is_place(self.model_name) else None
+
+    def uris(self) -> dict[str, str]:
+        named = {"model": self.model_folder, "weights": self.weights, "code": self.code}
+        return {param: uri for param, uri in named.items() if uri}
 
     def runs_user_code(self) -> bool:
-        return self.source == "python"
+        return self.source == "python" or self.trust_remote_code
 
     @field_validator("model")
     @classmethod
@@ -51,7 +61,16 @@ class ModelParams(Params):
             raise ValueError(f"name a model after '{source}:'")
         if source == "python" and not _FACTORY.fullmatch(name):
             raise ValueError("write python:MODULE:FACTORY, as in python:my_net:build")
+        if source == "hf" and _is_place(name) and scheme_of(checked_uri(name)) not in ("", "file", "upload"):
+            raise ValueError("an hf: model is a hub repository, a folder on the cluster, or an uploaded folder")
         return model
+
+    @field_validator("revision")
+    @classmethod
+    def _is_no_path(cls, revision: str | None) -> str | None:
+        if revision and (revision.startswith("/") or ".." in revision):  # the hub's cache makes a path of it
+            raise ValueError("is not the name of a branch, tag or commit")
+        return revision
 
     @model_validator(mode="after")
     def _fits_its_source(self) -> Self:
@@ -61,4 +80,16 @@ class ModelParams(Params):
             raise ValueError("`code` is only for python: models")
         if self.source == "python" and self.revision:
             raise ValueError("a python: model has no `revision`")
+        if self.source != "hf" and self.trust_remote_code:
+            raise ValueError("`trust_remote_code` is only for hf: models")
+        for name in self.model_args:
+            if self.source != "python" and _LOADER_OPTION.match(name):
+                raise ValueError(
+                    f"`model_args` shapes the model, but {name!r:.80} would steer its loading; "
+                    "use the params `weights`, `revision` and `trust_remote_code`"
+                )
         return self
+
+
+def _is_place(name: str) -> bool:
+    return name.startswith("/") or bool(scheme_of(name))

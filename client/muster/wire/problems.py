@@ -6,6 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from muster.wire.base import Reply, suggestion
+from muster.wire.redaction import redact
 
 _MOST_FIELDS_NAMED = 20
 
@@ -24,7 +25,9 @@ class Problem(Reply):
 
     @classmethod
     def invalid(cls, errors: Sequence[FieldError]) -> "Problem":
-        named = list(errors[:_MOST_FIELDS_NAMED])
+        named = [
+            FieldError(field=redact(each.field), message=redact(each.message)) for each in errors[:_MOST_FIELDS_NAMED]
+        ]
         detail = "\n".join(f"{error.field}: {error.message}" for error in named)
         return cls(title="Unprocessable Content", status=422, detail=detail, errors=named)
 
@@ -39,7 +42,7 @@ def explain(errors: Iterable[Mapping[str, Any]], model: type[BaseModel] | None) 
             message = "unknown field" + suggestion(str(path[-1]), _fields_at(model, path[:-1]))
         elif error["type"] in ("literal_error", "enum"):
             known = error["ctx"]["expected"].split("'")[1::2]
-            message = f"unknown value {error['input']!r:.80}" + suggestion(str(error["input"]), known)
+            message = f"unknown value {redact(repr(error['input'])):.80}" + suggestion(str(error["input"]), known)
         explained.append(FieldError(field=".".join(map(str, path)) or "body", message=message))
     return explained
 

@@ -6,15 +6,16 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import Field, SerializeAsAny, ValidationError
 
 from muster.errors import BadRequest
+from muster.wire import limits
 from muster.wire.base import Line, Params, Request, suggestion
 from muster.wire.kinds import KINDS
 from muster.wire.problems import FieldError, Problem, explain
-from muster.wire.uris import job_reference
+from muster.wire.uris import job_reference, upload_reference
 
 P = TypeVar("P", bound=Params)
 R = TypeVar("R", bound=Request)
 
-_DEEPEST = 32
+TOO_DEEP = f"is nested more than {limits.NESTING} deep"
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 
@@ -22,7 +23,7 @@ Seconds = Annotated[float, Field(gt=0, le=10**9)]
 class ResourceRequest(Request):
     """What a job asks for. The service fills in whatever is left out."""
 
-    workers: int | None = Field(None, ge=1, le=4096)
+    workers: int | None = Field(None, ge=1, le=limits.WORKERS)
     cpus_per_worker: float | None = Field(None, ge=0.01, le=4096)
     gpus_per_worker: int | None = Field(None, ge=0, le=4096)
     memory_gb_per_worker: float | None = Field(None, ge=0.001, le=10**5)
@@ -48,7 +49,11 @@ class JobRequest(Request, Generic[P]):
 
     def sources(self) -> list[str]:
         """The jobs whose artifacts this one reads."""
-        return [job_id for job_id, _ in filter(None, map(job_reference, self.params.uris()))]
+        return [job_id for job_id, _ in filter(None, map(job_reference, self.params.uris().values()))]
+
+    def uploads(self) -> list[str]:
+        """The SHA-256 of each upload that it reads."""
+        return [upload.sha256 for upload in filter(None, map(upload_reference, self.params.uris().values()))]
 
     def parents(self) -> list[str]:
         """The jobs that this one waits for."""
@@ -72,8 +77,8 @@ def refusal(field: str, message: str) -> BadRequest:
 
 def parse(model: type[R], body: object) -> R:
     """Validate decoded JSON, or raise `BadRequest` naming each bad field."""
-    if _nests_deeper(body, _DEEPEST):
-        raise refusal("body", f"is nested more than {_DEEPEST} deep")
+    if _nests_deeper(body, limits.NESTING):
+        raise refusal("body", TOO_DEEP)
     try:
         # Python's JSON lets NaN and half a surrogate pair through; databases and clients do not.
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()

@@ -1,21 +1,39 @@
 """The URIs that `params` may hold."""
 
 import re
-from typing import Annotated
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Annotated, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field
 
 from muster.wire.base import suggestion
 
-_SCHEMES = ("file", "http", "https", "job", "s3")
+_SCHEMES = ("file", "http", "https", "job", "s3", "upload")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_UPLOAD = re.compile(r"(?i:upload)://([0-9a-f]{64})/(?!\.*(?:/|$))([^/]{1,255})(?:/(.*))?", re.DOTALL)
+
+
+class UploadReference(NamedTuple):
+    sha256: str
+    name: str
+    member: str | None
+    """A path inside the upload, which is then a zip. It is empty for the whole of it as a folder."""
 
 
 def scheme_of(uri: str) -> str:
     """The scheme in lower case, or "" for a bare path."""
     match = _SCHEME.match(uri)
     return match[1].lower() if match else ""
+
+
+def local_path(uri: str) -> Path | None:
+    match scheme_of(uri):
+        case "":
+            return Path(uri)
+        case "file":
+            return Path(unquote(urlsplit(uri).path))
+    return None
 
 
 def job_reference(uri: str) -> tuple[str, str] | None:
@@ -26,10 +44,18 @@ def job_reference(uri: str) -> tuple[str, str] | None:
     return job_id, name
 
 
-def _checked(uri: str) -> str:
+def upload_reference(uri: str) -> UploadReference | None:
+    """For `upload://SHA256/NAME`, perhaps with `/MEMBER` after it."""
+    match = _UPLOAD.fullmatch(uri)
+    return UploadReference(match[1], match[2], match[3]) if match else None
+
+
+def checked_uri(uri: str) -> str:
     scheme = scheme_of(uri)
-    if "\0" in uri:
+    if "\0" in uri or (scheme == "file" and "%00" in uri):
         raise ValueError("must not hold a NUL character")
+    if scheme in ("http", "https") and any(map(str.isspace, urlsplit(uri).netloc)):
+        raise ValueError("has a space before its path; write one as %20")
     if not scheme:
         if not uri.startswith("/"):
             raise ValueError(f"{uri!r} is a relative path; give an absolute path on the cluster, or a URI")
@@ -38,9 +64,12 @@ def _checked(uri: str) -> str:
     elif scheme == "file":
         if urlsplit(uri).netloc not in ("", "localhost"):
             raise ValueError("a file URI needs an absolute path, as in file:///data/urls.csv")
+    elif scheme == "upload":
+        if not upload_reference(uri):
+            raise ValueError("write upload://SHA256/NAME, as `POST /v1/uploads` gives it")
     elif not urlsplit(uri).netloc:
         raise ValueError(f"nothing is named after {scheme}://")
     return uri
 
 
-Uri = Annotated[str, Field(min_length=1, max_length=8192), AfterValidator(_checked)]
+Uri = Annotated[str, Field(min_length=1, max_length=8192), AfterValidator(checked_uri)]

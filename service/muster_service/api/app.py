@@ -8,12 +8,11 @@ from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from ray import serve
 
 from muster_service import embedded
-from muster_service.api import jobs, openapi, outputs, status, submitting
-from muster_service.api.auth import RequireToken
+from muster_service.api import access, auth, jobs, openapi, outputs, status, submitting, uploads
 from muster_service.api.backend import Backend
 from muster_service.api.link import SchedulerLink
 from muster_service.api.problems import handle_errors
@@ -42,11 +41,15 @@ def create_app(deployment: Deployment) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.backend = Backend(database, open_storage(settings.store), scheduler)
-    app.add_middleware(RequireToken, token=deployment.token.get_secret_value())
+    storage = open_storage(settings.store, settings.public_store_url)
+    app.state.backend = Backend(database, storage, scheduler, settings, deployment.file_links)
+    app.add_middleware(auth.Authenticate, admin_token=deployment.token.get_secret_value(), database=database)
     handle_errors(app)
-    for routes in (submitting, jobs, outputs, status):
-        app.include_router(routes.router, prefix="/v1", responses=openapi.PROBLEMS)
+    include = partial(app.include_router, prefix="/v1", responses=openapi.PROBLEMS)
+    for routes in (submitting, jobs, outputs, uploads, status):
+        include(routes.router, dependencies=[Depends(auth.read_or_submit)])
+    include(access.for_admins, dependencies=[Depends(auth.admin_only)])
+    include(access.for_anybody)
     app.include_router(status.probes)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     return app

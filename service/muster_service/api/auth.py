@@ -1,30 +1,102 @@
-"""The bearer token."""
+"""Who is calling, and what they may touch."""
 
 import hmac
+from dataclasses import dataclass
+from typing import Annotated
 
+from fastapi import Depends, HTTPException, Path, Query, Request
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Send
+from starlette.types import Scope as Connection
 
-from muster_service.api.problems import problem_response
+from muster.wire.access import OWNER_PATTERN, Scope
+from muster_service.api.backend import NO_NUL, Uses
+from muster_service.api.problems import reply_to
+from muster_service.store import records, tokens
+from muster_service.store.database import Database, DatabaseUnavailable
+
+ADMIN = "admin"
+"""The owner of `MUSTER_TOKEN`'s jobs."""
 
 
-class RequireToken:
+@dataclass(frozen=True)
+class Caller:
+    owner: str
+    scopes: frozenset[str]
+
+    @property
+    def is_admin(self) -> bool:
+        return Scope.ADMIN in self.scopes
+
+    def require(self, scope: Scope, what: str) -> None:
+        if scope not in self.scopes and not self.is_admin:
+            has = ", ".join(each for each in Scope if each in self.scopes)
+            raise HTTPException(403, f"{what} needs the `{scope}` scope, and this token has only: {has}")
+
+    def narrowed(self, owner: str | None) -> str | None:
+        """Whose things a request may be about, given whose it asks for. None means everybody's."""
+        if owner not in (None, self.owner):
+            self.require(Scope.ADMIN, "Naming another owner")
+        return owner if self.is_admin else self.owner
+
+
+class Authenticate:
     """Middleware, so that no route under /v1 can forget it and no body is read before it."""
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, admin_token: str, database: Database) -> None:
         self._app = app
-        self._token = token.encode()
+        self._admin_token = admin_token.encode()
+        self._database = database
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"].startswith("/v1"):
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer":
-                app = _refusal("Send the token as `Authorization: Bearer TOKEN`; the SDK reads MUSTER_TOKEN")
-            elif not hmac.compare_digest(token.strip().encode(), self._token):
-                app = _refusal("The token is wrong")
-        await app(scope, receive, send)
+        if connection["type"] == "http" and connection["path"].startswith("/v1"):
+            try:
+                connection["user"] = await self._caller(Headers(scope=connection).get("authorization", ""))
+            except (HTTPException, DatabaseUnavailable) as error:
+                app = await reply_to(Request(connection), error)
+        await app(connection, receive, send)
+
+    async def _caller(self, authorization: str) -> Caller:
+        scheme, _, secret = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            raise _unknown("Send the token as `Authorization: Bearer TOKEN`; the SDK reads MUSTER_TOKEN")
+        if hmac.compare_digest(secret.strip().encode(), self._admin_token):
+            return Caller(ADMIN, frozenset(Scope))
+        token = await self._database.read(tokens.find, secret.strip())  # never cached, so revoking works at once
+        if token is None or token.revoked_at:
+            raise _unknown("The token has been revoked" if token else "The token is wrong")
+        return Caller(token.owner, frozenset(token.scopes))
 
 
-def _refusal(detail: str) -> ASGIApp:
-    return problem_response(401, detail, {"WWW-Authenticate": "Bearer"})
+def _unknown(detail: str) -> HTTPException:
+    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.user
+    return caller
+
+
+Who = Annotated[Caller, Depends(_caller)]
+
+
+async def read_or_submit(request: Request, caller: Who) -> None:
+    """Looking needs `read`, and changing anything needs `submit`."""
+    caller.require(Scope.READ if request.method == "GET" else Scope.SUBMIT, "This request")
+
+
+async def admin_only(caller: Who) -> None:
+    caller.require(Scope.ADMIN, "This request")
+
+
+async def _own_job(job_id: Annotated[str, Path(alias="id", pattern=NO_NUL)], caller: Who, backend: Uses) -> str:
+    if not caller.is_admin:
+        await backend.database.read(records.check_owner, job_id, caller.owner)
+    return job_id
+
+
+JobId = Annotated[str, Depends(_own_job)]
+"""The only way for a route to take a job's id, so that none can forget whose job it is."""
+
+OwnerQuery = Annotated[str | None, Query(pattern=OWNER_PATTERN, description="Only an admin may name another owner.")]

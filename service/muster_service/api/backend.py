@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Path, Request
+from fastapi import Depends, Request
 
 from muster_service.api.link import SchedulerLink
+from muster_service.file_server import FileLinks
+from muster_service.settings import Settings
 from muster_service.store.database import Database
 from muster_workers.storage import Storage
 
@@ -15,6 +17,8 @@ class Backend:
     database: Database
     storage: Storage
     scheduler: SchedulerLink
+    settings: Settings
+    file_links: FileLinks | None
 
 
 async def _backend(request: Request) -> Backend:
@@ -25,5 +29,3 @@ async def _backend(request: Request) -> Backend:
 Uses = Annotated[Backend, Depends(_backend)]
 
 NO_NUL = r"^[^\x00]*$"  # which PostgreSQL cannot even compare with
-
-JobId = Annotated[str, Path(alias="id", pattern=NO_NUL)]

@@ -12,7 +12,8 @@ from muster.wire.base import suggestion
 from muster.wire.jobs import JobInfo, JobPage, State
 from muster.wire.kinds import KINDS
 from muster.wire.requests import refusal
-from muster_service.api.backend import JobId, Uses
+from muster_service.api.auth import JobId, OwnerQuery, Who
+from muster_service.api.backend import Uses
 from muster_service.store import deletions, records
 from muster_workers.failures import StorageFailed
 from muster_workers.storage import layout
@@ -25,6 +26,8 @@ _LABEL = re.compile(r"([\w./-]+)(?:[=:]([^\x00]+))?")
 @router.get("/jobs")
 async def list_jobs(
     backend: Uses,
+    caller: Who,
+    owner: OwnerQuery = None,
     state: State | None = None,
     kind: str | None = None,
     label: Annotated[list[str] | None, Query(max_length=16, description="`KEY=VALUE`, or `KEY`.")] = None,
@@ -39,8 +42,10 @@ async def list_jobs(
         if not (match := _LABEL.fullmatch(text)):
             raise refusal("label", f"write {text!r:.80} as KEY=VALUE")
         labels.append((match[1], match[2]))
-    after = int(cursor) if cursor else None
-    return await backend.database.read(records.page, limit=limit, state=state, kind=kind, labels=labels, cursor=after)
+    owner, after = caller.narrowed(owner), int(cursor) if cursor else None
+    return await backend.database.read(
+        records.page, limit=limit, state=state, kind=kind, owner=owner, labels=labels, cursor=after
+    )
 
 
 @router.get("/jobs/{id}")

@@ -4,13 +4,17 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from muster.wire.access import CapsRequest, TokenRequest
 from muster.wire.kinds import KINDS
 from muster.wire.problems import Problem
 from muster.wire.requests import REQUEST_TYPES, RetryRequest
+from muster.wire.uploads import UploadRequest
 
 _REFERENCE = "#/components/schemas/{model}"
+_BODIES = (CapsRequest, RetryRequest, TokenRequest, UploadRequest)
 
 
 def _content(media_type: str, *models: str) -> dict[str, Any]:
@@ -18,8 +22,11 @@ def _content(media_type: str, *models: str) -> dict[str, Any]:
     return {"content": {media_type: {"schema": {"oneOf": references} if models[1:] else references[0]}}}
 
 
+def json_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
+    return {"requestBody": {"required": required, **_content("application/json", model.__name__)}}
+
+
 JOB_BODY = {"requestBody": {"required": True, **_content("application/json", *(f"{k.title()}Job" for k in KINDS))}}
-RETRY_BODY = {"requestBody": _content("application/json", "RetryRequest")}
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request was refused.", **_content("application/problem+json", "Problem")},
     "5XX": {
@@ -31,7 +38,7 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 
 def document(app: FastAPI) -> dict[str, Any]:
     described = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
-    models: list[Any] = [*REQUEST_TYPES.values(), *(types.result for types in KINDS.values()), RetryRequest, Problem]
+    models: list[Any] = [*REQUEST_TYPES.values(), *(types.result for types in KINDS.values()), *_BODIES, Problem]
     references, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     definitions = schemas["$defs"]
     for kind, model in REQUEST_TYPES.items():

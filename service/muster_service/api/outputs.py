@@ -1,20 +1,22 @@
 """The routes that give a job's logs and artifacts."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
-from itertools import chain
 from pathlib import PurePosixPath
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi import APIRouter, HTTPException, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, RedirectResponse, StreamingResponse
 
 from muster.wire.base import suggestion
 from muster.wire.jobs import Artifact, ArtifactPage
+from muster.wire.limits import PIECE_BYTES
 from muster.wire.requests import refusal
-from muster_service.api.backend import NO_NUL, JobId, Uses
+from muster_service.api.auth import JobId
+from muster_service.api.backend import NO_NUL, Uses
 from muster_service.store import records
 from muster_service.store.database import Database, DatabaseUnavailable
 
@@ -22,6 +24,7 @@ router = APIRouter()
 
 _FOLLOW_POLL_S = 0.25
 _LOG_ROWS = 64
+_RANGE = re.compile(r"bytes=(\d{1,18})?-(\d{1,18})?")
 _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 # Nothing that a browser would run.
 _MEDIA_TYPES = {".json": "application/json", ".txt": "text/plain", ".tar": "application/x-tar"}
@@ -56,23 +59,45 @@ async def list_artifacts(
 
 
 @router.get("/jobs/{id}/artifacts/{name:path}", response_class=Response)
-async def get_artifact(job_id: JobId, name: Annotated[str, Path(pattern=NO_NUL)], backend: Uses) -> Response:
-    """The bytes, or a 307 to a presigned URL."""
+async def get_artifact(
+    job_id: JobId, name: Annotated[str, Path(pattern=NO_NUL)], http: Request, backend: Uses
+) -> Response:
+    """The bytes, or a 307 to a presigned URL. A folder store redirects when over 8 MiB are asked for; see `Range`."""
     stored = await backend.database.read(records.artifact, job_id, name)
     if stored is None:
         names = await backend.database.read(records.artifacts_of, job_id, limit=1000)
         raise HTTPException(404, f"Job {job_id} has no artifact {name!r:.200}{suggestion(name, names)}")
-    path = PurePosixPath(name)
-    if url := await run_in_threadpool(backend.storage.presigned_url, stored.key, path.name):
+    path, asked = PurePosixPath(name), _asked_range(http.headers.get("Range", ""), stored.size)
+    span = asked or range(stored.size)
+    # S3 refuses any range of an empty object.
+    if span and (url := await run_in_threadpool(backend.storage.presigned_url, stored.key, path.name)):
         return RedirectResponse(url)
-    chunks = backend.storage.stream(stored.key)
-    first = await run_in_threadpool(lambda: next(chunks, b""))  # so that a lost file is an error, not a cut reply
+    if len(span) > PIECE_BYTES and backend.file_links:
+        return RedirectResponse(backend.file_links.url(http.base_url, stored.key))
+    chunks = await run_in_threadpool(lambda: list(backend.storage.stream(stored.key, span.start, span.stop)))
+    if sum(map(len, chunks)) != len(span):
+        raise HTTPException(410, f"The store has lost part of {name!r:.200}")
     headers = _NO_SNIFFING | {
-        "Content-Length": str(stored.size),
+        "Accept-Ranges": "bytes",
+        "Content-Length": str(len(span)),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.name, safe='')}",
     }
+    if asked:
+        headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{stored.size}"
     media_type = _MEDIA_TYPES.get(path.suffix, "application/octet-stream")
-    return StreamingResponse(chain([first], chunks), media_type=media_type, headers=headers)
+    return Response(b"".join(chunks), 206 if asked else 200, headers, media_type)
+
+
+def _asked_range(header: str, size: int) -> range | None:
+    """None for the whole. As HTTP allows, anything but one simple range is ignored."""
+    match = _RANGE.fullmatch(header)
+    if not (size and match and any(match.groups())):
+        return None
+    first, last = match.groups()
+    span = range(int(first), min(int(last or size) + 1, size)) if first else range(max(size - int(last), 0), size)
+    if not span:
+        raise HTTPException(416, f"The artifact has {size:,} bytes", {"Content-Range": f"bytes */{size}"})
+    return span
 
 
 async def _log_text(database: Database, job_id: str, rank: int | None, follow: bool) -> AsyncIterator[str]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from muster.wire.access import Caps
 from muster.wire.base import Params
 from muster.wire.jobs import Resources
-from muster.wire.requests import ResourceRequest
+from muster.wire.requests import ResourceRequest, refusal
+from muster_service.store.caps import Allowance
 from muster_workers.gang.packing import Node, most_workers
 
 # Enough to be quick, and not so many that one job takes a large cluster.
@@ -12,11 +14,12 @@ _MOST_CPU_WORKERS = 4
 _MOST_GPU_WORKERS = 8
 
 
-def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Sequence[Node]) -> Resources:
+def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Sequence[Node], caps: Caps) -> Resources:
     asked = asked or ResourceRequest()
     gpus = asked.gpus_per_worker
     if gpus is None:
-        gpus = int(bool(asked.accelerator_type or (params.wants_gpu and any(node.total.gpus for node in nodes))))
+        may_have_one = caps.gpus != 0 and any(node.total.gpus for node in nodes)
+        gpus = int(bool(asked.accelerator_type or (params.wants_gpu and may_have_one)))
     # One CPU whatever the cluster, since the number of threads can move a result's last bits.
     shape = Resources(
         workers=asked.workers or 1,
@@ -25,7 +28,10 @@ def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Seque
         memory_gb_per_worker=asked.memory_gb_per_worker,
         accelerator_type=asked.accelerator_type,
     )
+    if cap := Allowance(caps).obstacle(shape):
+        raise refusal("resources", f"{shape} is more than {cap}")
     if asked.workers or not params.spreads:
         return shape
-    workers = min(most_workers(shape, nodes), _MOST_GPU_WORKERS if gpus else _MOST_CPU_WORKERS)
-    return shape.model_copy(update={"workers": max(workers, 1)})
+    most = min(most_workers(shape, nodes), _MOST_GPU_WORKERS if gpus else _MOST_CPU_WORKERS)
+    larger = (shape.model_copy(update={"workers": workers}) for workers in range(most, 1, -1))
+    return next((each for each in larger if not Allowance(caps).obstacle(each)), shape)

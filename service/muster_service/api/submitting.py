@@ -2,62 +2,84 @@
 
 import hashlib
 import json
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
+from muster.wire.access import Scope
 from muster.wire.base import Params
 from muster.wire.jobs import JobInfo, State
-from muster.wire.requests import JobRequest, RetryRequest, parse, parse_job, refusal
-from muster_service.api import openapi
-from muster_service.api.backend import Backend, JobId, Uses
+from muster.wire.requests import JobRequest, RetryRequest, parse, parse_job
+from muster_service.api import bodies, openapi
+from muster_service.api.auth import Caller, JobId, Who
+from muster_service.api.backend import NO_NUL, Backend, Uses
 from muster_service.api.sizing import choose_resources
-from muster_service.store import records, submissions
+from muster_service.store import caps, records, submissions
 from muster_service.store.errors import WrongState
 from muster_service.store.submissions import Idempotency, Submission
+from muster_workers.confinement import Confinement, OutOfBounds
 from muster_workers.gang.packing import misfit
 
 router = APIRouter()
 
-_LARGEST_BODY = 16 * 2**20
-
-Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]
+Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255, pattern=NO_NUL)]
 
 
-@router.post("/jobs", status_code=201, openapi_extra=openapi.JOB_BODY)
-async def submit(http: Request, response: Response, backend: Uses, key: Key = None, dry_run: bool = False) -> JobInfo:
+@router.post("/jobs", status_code=201, openapi_extra=openapi.JOB_BODY, responses={200: {"model": JobInfo}})
+async def submit(
+    http: Request, response: Response, caller: Who, backend: Uses, key: Key = None, dry_run: bool = False
+) -> JobInfo:
     """Queue a job. A dry run answers 200 with the job that would be made, and stores nothing."""
-    body = await _json_body(http)
-    submission = await _submission(backend, parse_job(body), [], _idempotency(key, body))
+    body = await bodies.json_of(http)
+    submission = await _submission(backend, caller, parse_job(body), caller.owner, confined=not caller.is_admin)
     if dry_run:
         response.status_code = 200
         return await backend.database.read(submissions.rehearse, submission)
-    return await _queue(backend, submission, response)
+    return await _queue(backend, replace(submission, idempotency=_idempotency(key, body)), response)
 
 
-@router.post("/jobs/{id}/retry", status_code=201, openapi_extra=openapi.RETRY_BODY)
-async def retry(job_id: JobId, http: Request, response: Response, backend: Uses, key: Key = None) -> JobInfo:
-    """Queue a new job that reuses the ended one's finished work."""
-    body = await _json_body(http) or {}
+@router.post("/jobs/{id}/retry", status_code=201, openapi_extra=openapi.json_body(RetryRequest, required=False))
+async def retry(
+    job_id: JobId, http: Request, response: Response, caller: Who, backend: Uses, key: Key = None
+) -> JobInfo:
+    """Queue a new job, for the same owner, that reuses the ended one's finished work."""
+    body = await bodies.json_of(http) or {}
     changes = parse(RetryRequest, body).resources
-    old = await backend.database.read(records.row_of, job_id)
+    old = await backend.database.read(records.as_sent, job_id)
     if not State(old["state"]).ended:
         raise WrongState(f"Job {job_id} is {old['state']}; only one that has ended can be retried")
     request = old["request"] | {
         "resources": json.loads(old["shape"]) | (changes.model_dump(exclude_none=True) if changes else {}),
         "after": [] if old["attempt"] else old["request"]["after"],  # met already, and perhaps deleted since
     }
-    lineage = [job_id, *old["earlier_jobs"]]
-    submission = await _submission(backend, parse_job(request), lineage, _idempotency(key, [job_id, body]))
-    return await _queue(backend, submission, response)
+    # An admin who retries somebody's job must not lend it their own reach.
+    confined = old["confined"] or not caller.is_admin
+    submission = await _submission(backend, caller, parse_job(request), old["owner"], confined=confined)
+    lineage, idempotency = [job_id, *old["earlier_jobs"]], _idempotency(key, [job_id, body])
+    return await _queue(backend, replace(submission, earlier_jobs=lineage, idempotency=idempotency), response)
 
 
 async def _submission(
-    backend: Backend, request: JobRequest[Params], earlier_jobs: list[str], idempotency: Idempotency | None
+    backend: Backend, caller: Caller, request: JobRequest[Params], owner: str, *, confined: bool
 ) -> Submission:
-    nodes = await backend.scheduler.nodes()
-    resources = choose_resources(request.params, request.resources, nodes)
-    return Submission(request, resources, misfit(resources, nodes) or submissions.IN_LINE, earlier_jobs, idempotency)
+    if request.params.runs_user_code():
+        caller.require(Scope.CODE, "A job that runs a user's code")
+    if confined:
+        await run_in_threadpool(_check_paths, request.params, backend.settings.confinement(owner))
+    nodes, limits = await backend.scheduler.nodes(), await backend.database.read(caps.get, owner)
+    resources = choose_resources(request.params, request.resources, nodes, limits)
+    return Submission(request, resources, owner, confined, misfit(resources, nodes) or submissions.IN_LINE)
+
+
+def _check_paths(params: Params, confinement: Confinement) -> None:
+    """For an early answer. The ranks check again, with their own view of the files."""
+    for param, uri in params.uris().items():
+        try:
+            confinement.check(uri)
+        except OutOfBounds as error:
+            raise HTTPException(403, f"params.{param}: {error}") from None
 
 
 async def _queue(backend: Backend, submission: Submission, response: Response) -> JobInfo:
@@ -72,16 +94,3 @@ def _idempotency(key: str | None, body: object) -> Idempotency | None:
         return None
     bare = key[1:-1] if len(key) > 2 and key[0] == key[-1] == '"' else key
     return Idempotency(bare, hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest())
-
-
-async def _json_body(http: Request) -> Any:
-    """Whatever its Content-Type, since `curl -d` sends the wrong one. None if it is empty."""
-    body = bytearray()
-    async for chunk in http.stream():
-        body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise HTTPException(413, f"The body is over {_LARGEST_BODY >> 20} MiB; put long lists in a manifest")
-    try:
-        return json.loads(body) if body.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise refusal("body", f"is not valid JSON ({error})") from None

@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from muster.wire.jobs import ErrorCode
+from muster.wire.redaction import Redactor, redact_json, secrets_in
 from muster.wire.requests import parse_job
 from muster_service.settings import Settings
 from muster_service.store import attempts
@@ -28,17 +30,19 @@ _log = logging.getLogger(__name__)
 # Their own, so that retries against a store that is down do not hold up scheduling.
 _storage_threads = ThreadPoolExecutor(16, "storage")
 
+_MOST_SECRETS = 200  # those of a longer list of URLs are still hidden inside their URLs
 _HEARTBEAT_S = 0.5  # also how soon a cancel is noticed
 _STARTING_HEARTBEAT_S = 0.2
 
 
 class Attempt:
-    def __init__(self, claim: Claim, gang: Gang, database: Database, settings: Settings) -> None:
+    def __init__(self, claim: Claim, gang: Gang, database: Database, settings: Settings, secrets: list[str]) -> None:
         self._claim = claim
         self._fence = claim.fence
         self._database = database
         self._settings = settings
         self._supervisor = Supervisor(gang)
+        self._redact = Redactor([*secrets, *islice(secrets_in(claim.request), _MOST_SECRETS)])
         self._leaves_state = True
         """Whether the job may have changed its ranks' processes, as a user's code may."""
         self._writing_logs = asyncio.Lock()
@@ -78,6 +82,8 @@ class Attempt:
                 kind=request.kind,
                 params=self._claim.request["params"],
                 store=self._settings.store,
+                owner=self._claim.owner,
+                confinement=self._settings.confinement(self._claim.owner) if self._claim.confined else None,
                 allow_networks=[str(network) for network in self._settings.allow_networks],
                 sources=sources,
                 earlier_jobs=self._claim.earlier_jobs,
@@ -89,8 +95,9 @@ class Attempt:
             except TimeoutError:
                 return Outcome(error=attempts.timed_out(request.timeout_s))
         except Exception as error:
-            _log.exception("Job %s hit a bug in Muster", self._claim.job_id)
-            return Outcome(error=as_job_error(error))
+            bug = as_job_error(error)
+            _log.error("Job %s hit a bug in Muster:\n%s", self._claim.job_id, self._redact(bug.traceback or ""))
+            return Outcome(error=bug)
 
     async def _keep_lease(self) -> None:
         """Returns once the job is no longer this attempt's. An unreachable database does not stop the work."""
@@ -98,7 +105,7 @@ class Attempt:
         while True:
             await asyncio.sleep(pause_s)
             async with self._writing_logs:
-                lines, ranks = list(supervisor.logs), supervisor.ranks
+                lines, ranks = self._unstored_lines(), supervisor.ranks
                 news = (self._settings.lease_s, ranks, supervisor.progress, lines)
                 try:
                     if not await self._database.write(attempts.heartbeat, self._fence, *news):
@@ -111,6 +118,7 @@ class Attempt:
     async def _conclude(self, outcome: Outcome) -> None:
         if outcome.error or self._leaves_state:
             outcome = replace(outcome, error=await self._supervisor.stop(outcome.error))
+        outcome = self._redacted(outcome)
         error = outcome.error
         log = await self._close_log(error.message if error else None, error.rank if error else None)
         if log is None:
@@ -139,10 +147,19 @@ class Attempt:
         if ending:
             self._supervisor.note(rank, f"muster: attempt {self._fence.attempt} ended. {ending}")
         async with self._writing_logs:
-            lines, self._supervisor.logs = self._supervisor.logs, []
+            lines, self._supervisor.logs = self._unstored_lines(), []
             return await _persist(
                 lambda: self._database.write(attempts.close_log, self._fence, self._claim.job_id, lines)
             )
+
+    def _unstored_lines(self) -> list[tuple[int, str]]:
+        return [(rank, self._redact(text)) for rank, text in self._supervisor.logs]
+
+    def _redacted(self, outcome: Outcome) -> Outcome:
+        if error := outcome.error:
+            trace = error.traceback and self._redact(error.traceback)
+            error = error.model_copy(update={"message": self._redact(error.message), "traceback": trace})
+        return Outcome(redact_json(outcome.result), outcome.artifacts, error)
 
     async def _save(self, outcome: Outcome, log: str) -> Artifacts:
         """Store the artifacts that every job leaves."""

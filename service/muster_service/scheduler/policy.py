@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from muster.wire.jobs import Resources
+from muster_service.store.caps import Allowance
 from muster_service.store.queue import Queued
 from muster_workers.gang.packing import Amount, Node, Placement, less, misfit, pack
 
@@ -39,6 +40,7 @@ class Policy:
         nodes: Sequence[Node],
         running: Sequence[Placement],
         warm: Mapping[G, Placement],
+        allowances: Mapping[str, Allowance],
         now: float,
     ) -> Decision[G]:
         """`queue` is in order of precedence, and `warm` has the longest idle first."""
@@ -46,28 +48,46 @@ class Policy:
         decision, idle = Decision[G](), dict(warm)
         capacity = {node.id: node.total - node.foreign for node in nodes}
         free = less(capacity, running)  # what warm gangs hold is anybody's for the asking
-        held: dict[Resources, tuple[str, Placement]] = {}
+        held: dict[Resources, tuple[Queued, Placement]] = {}
         passed: list[str] = []
+        allowed = dict(allowances)
         for job in queue:
+            if reason := _capped(job, allowed):
+                decision.reasons[job.id] = reason
+                continue
             room = less(free, (placement for _, placement in held.values()))
             if placement := _start(job, nodes, room, idle, decision):
                 free = less(free, [placement])
+                if job.owner in allowed:
+                    allowed[job.owner] = allowed[job.owner].taking(job.shape)
                 for job_id in passed:
                     self._overtaken_at.setdefault(job_id, now)
             elif pack(job.shape, nodes, free):
                 holder = next(iter(held.values()))[0]
-                decision.reasons[job.id] = f"the free room is held for job {holder}, which is ahead in the queue"
+                which = f"job {holder.id}" if holder.owner == job.owner else "another owner's job"
+                decision.reasons[job.id] = f"the free room is held for {which}, which is ahead in the queue"
             elif pack(job.shape, nodes, capacity):
                 decision.reasons[job.id] = f"waiting for running jobs to free room for {job.shape}"
                 decision.unmet[job.id] = job.shape
                 passed.append(job.id)
                 if now - self._overtaken_at.get(job.id, float("inf")) >= self._overtake_s:
-                    held.setdefault(job.shape, (job.id, _wherever_it_could_run(job.shape, nodes, capacity)))
+                    held.setdefault(job.shape, (job, _wherever_it_could_run(job.shape, nodes, capacity)))
             else:
                 taken = f"waiting for other work on the Ray cluster to free room for {job.shape}"
                 decision.reasons[job.id] = misfit(job.shape, nodes) or taken
                 decision.unmet[job.id] = job.shape
         return decision
+
+
+def _capped(job: Queued, allowed: dict[str, Allowance]) -> str | None:
+    """Why the job waits for its owner's caps. Its share is then set aside, so their later jobs cannot starve it."""
+    allowance = allowed.get(job.owner)
+    if allowance is None or not (cap := allowance.obstacle(job.shape)):
+        return None
+    if lowered := Allowance(allowance.caps).obstacle(job.shape):
+        return f"{job.shape} is more than {lowered}; waiting for it to be raised"
+    allowed[job.owner] = allowance.taking(job.shape)
+    return f"waiting for earlier jobs to free room under {cap}"
 
 
 def _start(

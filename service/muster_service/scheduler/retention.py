@@ -1,4 +1,4 @@
-"""Removes old jobs, and what deleted jobs and faults have left in the store.
+"""Removes old jobs and uploads, and what deleted jobs and faults have left in the store.
 
 It touches only jobs that the database knows of, so a store that another database uses is safe from it.
 """
@@ -8,10 +8,11 @@ import logging
 from contextlib import suppress
 
 from muster_service.settings import Settings
-from muster_service.store import deletions, records
+from muster_service.store import deletions, records, uploads
 from muster_service.store.database import Database
-from muster_service.store.errors import NoSuchJob, WrongState
+from muster_service.store.errors import Absent, NoSuchJob, WrongState
 from muster_workers.storage import Storage, layout, open_storage
+from muster_workers.storage.uploads import Pieces
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,9 @@ async def sweep(database: Database, storage: Storage, retention_s: float | None)
         for job_id in await database.read(deletions.expired, retention_s):
             with suppress(NoSuchJob, WrongState):  # another scheduler was first, or a job still needs it
                 await database.write(deletions.delete, job_id)
+        for old in await database.read(uploads.expired, retention_s):
+            with suppress(Absent, WrongState):
+                await delete_upload(database, storage, old.owner, old.sha256, unused_for_s=retention_s)
     deleted = await database.read(deletions.pending)
     if retention_s:
         for upload in await asyncio.to_thread(storage.unfinished_uploads):
@@ -46,3 +50,9 @@ async def sweep(database: Database, storage: Storage, retention_s: float | None)
         await asyncio.to_thread(storage.delete_folder, layout.job_folder(job_id))
         if age_s > _LATE_WRITES_S:
             await database.write(deletions.forget, job_id)
+
+
+async def delete_upload(database: Database, storage: Storage, owner: str, sha256: str, unused_for_s: float = 0) -> None:
+    await database.write(uploads.withdraw, owner, sha256, unused_for_s=unused_for_s)
+    await asyncio.to_thread(Pieces(storage, owner, sha256).delete)
+    await database.write(uploads.forget, owner, sha256)

@@ -12,7 +12,7 @@ from muster_service.scheduler.attempt import Attempt
 from muster_service.scheduler.policy import Policy
 from muster_service.scheduler.survey import Survey
 from muster_service.settings import Deployment
-from muster_service.store import attempts, queue
+from muster_service.store import attempts, caps, queue
 from muster_service.store.database import Database, DatabaseUnavailable
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.packing import Node, Placement
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 _POLL_S = 0.25  # only a fallback: the API and ending jobs wake the loop
 _CHORES_S = 1
-_HEADS_PER_SHAPE = 32
+_HEADS_PER_LANE = 32
 _HAND_BACK_S = 15
 
 
@@ -36,10 +36,12 @@ class Scheduler:
         self._settings = settings = deployment.settings
         self._rank_settings = RankSettings(deployment.environment, int(settings.model_cache_gb * 1e9))
         self._database = Database(settings.database.get_secret_value())
+        self._secrets = deployment.secrets()
         self._policy = Policy(settings.overtake_s)
         self._survey = Survey()
         self._pool = WarmPool(settings.warm_idle_s)
         self._running: dict[str, Gang] = {}
+        self._owners: dict[str, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._chores_due = 0.0
         self._woken = asyncio.Event()
@@ -110,13 +112,16 @@ class Scheduler:
             await self.announce()
         # A job that we are about to claim, or have only just ended, may still read as queued.
         ours = set(self._running)
-        waiting = [job for job in await self._database.read(queue.heads, _HEADS_PER_SHAPE) if job.id not in ours]
+        waiting = [job for job in await self._database.read(queue.heads, _HEADS_PER_LANE) if job.id not in ours]
+        launched = {job_id: (self._owners[job_id], gang.placement.shape) for job_id, gang in self._running.items()}
+        allowances = await self._database.read(caps.allowances, launched) if waiting else {}
         alive = [gang for gang in self._running.values() if not gang.killed]
         decision = self._policy.decide(
             waiting,
             self._survey.nodes,
             [gang.placement for gang in alive],
             {gang: gang.placement for gang in self._pool.idle_s()},
+            allowances,
             time.monotonic(),
         )
         if decision.cold_starts or not all(gang.reserved for gang in alive):
@@ -125,10 +130,11 @@ class Scheduler:
             self._survey.demand(decision.unmet)
         for gang in decision.evictions:
             self._pool.take(gang).kill()
-        for job_id, gang in decision.warm_starts.items():
-            self._launch(job_id, self._pool.take(gang))
-        for job_id, placement in decision.cold_starts.items():
-            self._launch(job_id, Gang(placement, self._rank_settings))
+        for job in waiting:
+            if job.id in decision.warm_starts:
+                self._launch(job, self._pool.take(decision.warm_starts[job.id]))
+            elif job.id in decision.cold_starts:
+                self._launch(job, Gang(decision.cold_starts[job.id], self._rank_settings))
         known = {job.id: job.waiting_reason for job in waiting}
         if changed := {job_id: reason for job_id, reason in decision.reasons.items() if reason != known[job_id]}:
             await self._database.write(queue.explain, changed)
@@ -148,9 +154,9 @@ class Scheduler:
     def _reserved(self) -> list[Placement]:
         return [gang.placement for gang in (*self._running.values(), *self._pool.idle_s()) if gang.reserved]
 
-    def _launch(self, job_id: str, gang: Gang) -> None:
-        self._running[job_id] = gang
-        task = asyncio.create_task(self._run(job_id, gang))
+    def _launch(self, job: queue.Queued, gang: Gang) -> None:
+        self._running[job.id], self._owners[job.id] = gang, job.owner
+        task = asyncio.create_task(self._run(job.id, gang))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -160,12 +166,12 @@ class Scheduler:
             if not await gang.get_ready():
                 gang.kill()
             elif claim := await self._database.write(attempts.claim, job_id, self._name, self._settings.lease_s):
-                await Attempt(claim, gang, self._database, self._settings).run(self._drained)
+                await Attempt(claim, gang, self._database, self._settings, self._secrets).run(self._drained)
         except Exception:
             _log.exception("The attempt at job %s broke off", job_id)  # `recover` will requeue it
             gang.kill()
         finally:
-            del self._running[job_id]
+            del self._running[job_id], self._owners[job_id]
             if gang.reserved and gang.members:
                 self._pool.keep(gang)
             else:

@@ -1,7 +1,7 @@
 """An attempt's changes to its job. After the claim, each is fenced: it does nothing unless the attempt is current."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from muster.wire.base import Params
 from muster.wire.jobs import ErrorCode, JobError, Progress, RankInfo, State
 from muster.wire.requests import JobRequest
-from muster_service.store import records
+from muster_service.store import caps, records
 from muster_service.store.database import Now
 from muster_service.store.schema import ACTIVE, artifacts, jobs, logs, requests
 from muster_workers.assignment import Artifacts, Outcome
@@ -38,7 +38,9 @@ class Fence:
 class Claim:
     fence: Fence
     job_id: str
-    request: dict[str, Any]
+    owner: str
+    confined: bool
+    request: dict[str, Any] = field(repr=False)
     earlier_jobs: list[str]
     attempts_left: int
     """This one included."""
@@ -47,7 +49,9 @@ class Claim:
 
 
 def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float) -> Claim | None:
-    """Begin a new attempt, unless the job has left the queue."""
+    """Begin a new attempt, unless the job has left the queue or its owner has reached a cap."""
+    if not caps.admits(connection, job_id):
+        return None
     job = connection.execute(
         jobs.update()
         .where(jobs.c.id == job_id, jobs.c.state == State.QUEUED, ~jobs.c.blocked, jobs.c.not_before <= Now())
@@ -60,13 +64,16 @@ def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float
             started_at=sa.func.coalesce(jobs.c.started_at, Now()),
             deadline=sa.func.coalesce(jobs.c.deadline, Now() + jobs.c.timeout_s),
         )
-        .returning(jobs.c.seq, jobs.c.attempt, jobs.c.attempts_left, (jobs.c.deadline - Now()).label("left_s"))
+        .returning(
+            jobs.c.seq, jobs.c.owner, jobs.c.attempt, jobs.c.attempts_left, (jobs.c.deadline - Now()).label("left_s")
+        )
     ).first()
     if job is None:
         return None
-    stored = connection.execute(sa.select(requests).where(requests.c.job == job.seq)).one()
+    stored = connection.execute(records.REQUESTS_AS_SENT.where(requests.c.job == job.seq)).one()
+    fence = Fence(job.seq, job.attempt)
     return Claim(
-        Fence(job.seq, job.attempt), job_id, stored.request, stored.earlier_jobs, job.attempts_left, job.left_s
+        fence, job_id, job.owner, stored.confined, stored.request, stored.earlier_jobs, job.attempts_left, job.left_s
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import exc
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
@@ -43,6 +44,12 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 @compiles(Now, "sqlite")
 def _sqlite_now(*_: Any, **__: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def upsert(connection: sa.Connection, table: sa.Table, row: dict[str, Any]) -> sa.Insert:
+    """Inserts the row, or replaces the one with its primary key."""
+    insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    return insert.values(row).on_conflict_do_update(index_elements=list(table.primary_key), set_=row)
 
 
 class Database:
@@ -106,6 +113,7 @@ def _engine(url: str) -> sa.Engine:
         engine = sa.create_engine(
             sa.URL.create("sqlite", database=url.removeprefix("sqlite:///")),
             pool_size=_CONNECTIONS,
+            hide_parameters=True,
             connect_args={"timeout": _PATIENCE_S, "isolation_level": None},
         )
         sa.event.listen(engine, "connect", _set_up_sqlite)
@@ -116,6 +124,7 @@ def _engine(url: str) -> sa.Engine:
         sa.make_url(url).set(drivername="postgresql+psycopg"),
         pool_size=_CONNECTIONS,
         pool_pre_ping=True,
+        hide_parameters=True,  # or an error would log a request with its secrets
         connect_args={"connect_timeout": _PATIENCE_S, "tcp_user_timeout": 15_000, "keepalives_idle": 10},
     )
 

@@ -3,10 +3,18 @@
 from muster.errors import MusterError
 
 
-class NoSuchJob(MusterError):
+class Absent(MusterError):
+    pass
+
+
+class NoSuchJob(Absent):
     def __init__(self, job_id: str) -> None:
         super().__init__(f"There is no job {job_id!r:.80}")
 
 
 class WrongState(MusterError):
+    pass
+
+
+class QueueFull(MusterError):
     pass

@@ -25,12 +25,13 @@ _UNSUCCESSFUL = _parent.c.state.in_([State.FAILED, State.CANCELLED])
 _DOOMED = _BLOCKED & _PARENTS.where(_UNSUCCESSFUL).exists()
 _FREED = _BLOCKED & ~_PARENTS.where(_parent.c.state != State.SUCCEEDED).exists()
 
-_NEXT_SHAPE = (
-    sa.select(jobs.c.shape).where(_READY, jobs.c.shape > sa.bindparam("after")).order_by(jobs.c.shape).limit(1)
-)
-_FIRST_OF_SHAPE = (
+_LANE = (jobs.c.shape, jobs.c.owner)
+_IN_SHAPE = jobs.c.shape == sa.bindparam("shape")
+_NEXT_OWNER = sa.select(*_LANE).where(_READY, _IN_SHAPE, jobs.c.owner > sa.bindparam("owner")).order_by(*_LANE).limit(1)
+_NEXT_SHAPE = sa.select(*_LANE).where(_READY, jobs.c.shape > sa.bindparam("shape")).order_by(*_LANE).limit(1)
+_FIRST_IN_LANE = (
     sa.select(jobs.c.id, jobs.c.seq, jobs.c.priority, jobs.c.waiting_reason)
-    .where(_READY, jobs.c.shape == sa.bindparam("shape"), jobs.c.not_before <= Now())
+    .where(_READY, _IN_SHAPE, jobs.c.owner == sa.bindparam("owner"), jobs.c.not_before <= Now())
     .order_by(jobs.c.priority.desc(), jobs.c.seq)
     .limit(sa.bindparam("most"))
 )
@@ -41,20 +42,23 @@ _ANY_TO_SETTLE = sa.select(sa.exists().where(_DOOMED) | sa.exists().where(_FREED
 class Queued:
     id: str
     shape: Resources
+    owner: str
     waiting_reason: str | None = None
 
 
-def heads(connection: sa.Connection, per_shape: int) -> list[Queued]:
-    """The first ready jobs of each shape, by priority and then age.
+def heads(connection: sa.Connection, per_lane: int) -> list[Queued]:
+    """The first ready jobs of each shape and owner, by priority and then age.
 
-    By shape, so that no number of jobs that cannot start hides one that can, and the cost
+    By such lanes, so that no number of jobs that cannot start hides one that can, and the cost
     does not grow with the queue.
     """
-    found, shape = [], ""
-    while shape := connection.scalar(_NEXT_SHAPE, {"after": shape}):
-        resources = Resources.model_validate_json(shape)
-        rows = connection.execute(_FIRST_OF_SHAPE, {"shape": shape, "most": per_shape})
-        found += [((-row.priority, row.seq), Queued(row.id, resources, row.waiting_reason)) for row in rows]
+    found = []
+    lane = connection.execute(_NEXT_SHAPE, {"shape": ""}).first()
+    while lane:
+        shape, here = Resources.model_validate_json(lane.shape), lane._asdict()
+        rows = connection.execute(_FIRST_IN_LANE, here | {"most": per_lane})
+        found += [((-row.priority, row.seq), Queued(row.id, shape, lane.owner, row.waiting_reason)) for row in rows]
+        lane = connection.execute(_NEXT_OWNER, here).first() or connection.execute(_NEXT_SHAPE, here).first()
     return [job for _, job in sorted(found, key=lambda pair: pair[0])]
 
 

@@ -14,8 +14,23 @@ from muster_workers.assignment import Artifacts
 from muster_workers.storage import Stored
 
 _LAST_LINES_S = 10
+_INLINE_REQUEST_BYTES = 2**14
+_PAGE_BYTES = 2**23
 
-WHOLE_JOBS = sa.select(jobs, requests).join_from(jobs, requests)
+WHOLE_JOBS = sa.select(jobs, requests.c.request, requests.c.earlier_jobs).join_from(jobs, requests)
+
+REQUESTS_AS_SENT = sa.select(
+    sa.func.coalesce(requests.c.secret_request, requests.c.request).label("request"),
+    requests.c.confined,
+    requests.c.earlier_jobs,
+)
+"""With their secrets, so only for running a job."""
+
+# A large request is fetched by itself, once it is known that the page has room for it.
+_SMALL_REQUEST = sa.case((requests.c.request_bytes <= _INLINE_REQUEST_BYTES, requests.c.request))
+_LISTED_JOBS = sa.select(
+    jobs, _SMALL_REQUEST.label("request"), requests.c.request_bytes, requests.c.earlier_jobs
+).join_from(jobs, requests)
 
 ENDING = {"finished_at": Now(), **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"])}
 """What every change to a final state also sets."""
@@ -44,15 +59,18 @@ def ping(connection: sa.Connection) -> None:
     connection.execute(sa.select(jobs.c.seq).limit(1))
 
 
-def row_of(connection: sa.Connection, job_id: str) -> dict[str, Any]:
-    row = connection.execute(WHOLE_JOBS.where(jobs.c.id == job_id)).mappings().first()
-    if row is None:
-        raise NoSuchJob(job_id)
-    return dict(row)
+def as_sent(connection: sa.Connection, job_id: str) -> dict[str, Any]:
+    """The job's row with its unredacted request."""
+    return _row(connection, REQUESTS_AS_SENT.add_columns(jobs).join_from(requests, jobs), job_id)
+
+
+def check_owner(connection: sa.Connection, job_id: str, owner: str) -> None:
+    """Another owner's job looks just like none."""
+    _row(connection, sa.select(jobs.c.seq).where(jobs.c.owner == owner), job_id)
 
 
 def get(connection: sa.Connection, job_id: str) -> JobInfo:
-    return job_info(row_of(connection, job_id))
+    return job_info(_row(connection, WHOLE_JOBS, job_id))
 
 
 def page(
@@ -61,25 +79,31 @@ def page(
     limit: int,
     state: State | None = None,
     kind: str | None = None,
+    owner: str | None = None,
     labels: Sequence[tuple[str, str | None]] = (),
     cursor: int | None = None,
 ) -> JobPage:
-    """Newest first. A label whose value is None matches any value."""
-    query, order = WHOLE_JOBS, jobs.c.seq
+    """Newest first. A label whose value is None matches any value. A page of huge requests ends early."""
+    query, order = _LISTED_JOBS, jobs.c.seq
     for key, value in labels:
         label = schema.labels.alias()
         query = query.join(label, label.c.job == jobs.c.seq).where(label.c.key == key)
         order = label.c.job  # the same number, but so named that the label's index gives the order too
         if value is not None:
             query = query.where(label.c.value == value)
-    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind):
+    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind), (jobs.c.owner, owner):
         if wanted is not None:
             query = query.where(column == wanted)
     if cursor is not None:
         query = query.where(order < cursor)
     rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).mappings().all()
-    next_cursor = str(rows[limit - 1]["seq"]) if len(rows) > limit else None
-    return JobPage(jobs=[job_info(dict(row)) for row in rows[:limit]], next_cursor=next_cursor)
+    found, size = [], 0
+    for row in rows[:limit]:
+        request = row["request"] or connection.scalar(sa.select(requests.c.request).where(requests.c.job == row["seq"]))
+        found.append(job_info(dict(row) | {"request": request}))
+        if (size := size + row["request_bytes"]) > _PAGE_BYTES:
+            break
+    return JobPage(jobs=found, next_cursor=str(rows[len(found) - 1]["seq"]) if len(rows) > len(found) else None)
 
 
 def states(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, State]:
@@ -139,7 +163,11 @@ def _artifacts(connection: sa.Connection, job_id: str, where: sa.ColumnElement[b
 
 
 def _seq_of(connection: sa.Connection, job_id: str) -> int:
-    seq: int | None = connection.scalar(sa.select(jobs.c.seq).where(jobs.c.id == job_id))
-    if seq is None:
+    return int(_row(connection, sa.select(jobs.c.seq), job_id)["seq"])
+
+
+def _row(connection: sa.Connection, query: sa.Select[*tuple[Any, ...]], job_id: str) -> dict[str, Any]:
+    row = connection.execute(query.where(jobs.c.id == job_id)).mappings().first()
+    if row is None:
         raise NoSuchJob(job_id)
-    return seq
+    return dict(row)

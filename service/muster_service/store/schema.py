@@ -34,6 +34,7 @@ jobs = Table(
     metadata,
     Column("seq", _Number, primary_key=True),
     Column("id", Text, nullable=False, unique=True),
+    Column("owner", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("priority", Integer, nullable=False),
@@ -59,18 +60,23 @@ jobs = Table(
 Index("jobs_by_state", jobs.c.state, jobs.c.seq)
 Index("jobs_by_kind", jobs.c.kind, jobs.c.seq)
 Index("jobs_by_state_and_kind", jobs.c.state, jobs.c.kind, jobs.c.seq)
+Index("jobs_by_owner", jobs.c.owner, jobs.c.seq)
+Index("jobs_by_owner_and_state", jobs.c.owner, jobs.c.state, jobs.c.seq)
 Index("jobs_by_deadline", jobs.c.deadline)
 Index("jobs_by_end", jobs.c.finished_at)
-Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.priority.desc(), jobs.c.seq)
+Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.owner, jobs.c.priority.desc(), jobs.c.seq)
 
 # Apart from `jobs`, since a request may be large and that row is rewritten with every heartbeat.
 requests = Table(
     "requests",
     metadata,
     _job_column(),
-    Column("request", _Json, nullable=False),
+    Column("request", _Json, nullable=False),  # redacted, and all that a listing reads
+    Column("request_bytes", Integer, nullable=False),
+    Column("secret_request", _Json),  # as it was sent, where that differs
+    Column("confined", Boolean, nullable=False),
     Column("earlier_jobs", _Json, nullable=False),  # the ids that it is a retry of, newest first
-    Column("idempotency_key", Text, unique=True),
+    Column("idempotency_key", Text, unique=True),  # after its owner and a colon
     Column("body_sha256", Text),
 )
 
@@ -119,3 +125,37 @@ deletions = Table(
     Column("id", Text, primary_key=True),
     Column("deleted_at", Double, nullable=False),
 )
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("sha256", Text, nullable=False, unique=True),
+    Column("owner", Text, nullable=False),
+    Column("scopes", _Json, nullable=False),
+    Column("name", Text),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+caps = Table(
+    "caps",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    Column("cpus", Double),
+    Column("gpus", Integer),
+    Column("queued_jobs", Integer),
+)
+
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    Column("sha256", Text, primary_key=True),
+    Column("name", Text, nullable=False),  # the last that it was sent under
+    Column("size", BigInteger, nullable=False),
+    Column("complete", Boolean, nullable=False),
+    Column("used_at", Double, nullable=False),
+)
+
+job_uploads = Table("job_uploads", metadata, _job_column(), Column("sha256", Text, primary_key=True))

@@ -1,22 +1,23 @@
 """Adding a job."""
 
-import secrets
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from muster.wire.base import Params
 from muster.wire.jobs import JobInfo, Resources, State
+from muster.wire.redaction import redact_json
 from muster.wire.requests import JobRequest, refusal
-from muster_service.store import records, schema
+from muster_service.store import caps, records, schema, uploads
 from muster_service.store.database import Now
+from muster_service.store.ids import new_id
 from muster_service.store.schema import jobs, requests
 
 IN_LINE = "waiting for its turn in the queue"
-
-_ID_LETTERS = "0123456789abcdefghjkmnpqrstvwxyz"
 
 
 class Idempotency(NamedTuple):
@@ -28,57 +29,83 @@ class Idempotency(NamedTuple):
 class Submission:
     request: JobRequest[Params]
     resources: Resources
+    owner: str
+    confined: bool = True
+    """To the owner's own jobs, and to the allowed paths."""
     waiting_reason: str = IN_LINE
     earlier_jobs: list[str] = field(default_factory=list)
     idempotency: Idempotency | None = None
 
+    @cached_property
+    def request_row(self) -> dict[str, Any]:
+        # With its defaults written out, so that a later release's defaults do not change a stored job.
+        whole = self.request.model_dump(mode="json")
+        shown = redact_json(whole)
+        return {
+            "request": shown,
+            "request_bytes": len(json.dumps(shown)),
+            "secret_request": None if whole == shown else whole,
+            "confined": self.confined,
+            "earlier_jobs": self.earlier_jobs,
+            "idempotency_key": self.idempotency and f"{self.owner}:{self.idempotency.key}",
+            "body_sha256": self.idempotency and self.idempotency.body_sha256,
+        }
+
 
 def add(connection: sa.Connection, submission: Submission) -> JobInfo:
     """Queue the job, or give the one that has its idempotency key."""
-    if replayed := _replayed(connection, submission.idempotency):
+    limits = caps.get(connection, submission.owner, lock=True)
+    if replayed := _replayed(connection, submission):
         return replayed
+    caps.check_queue(connection, limits)
     try:
         with connection.begin_nested():
             return _insert(connection, submission)
     except sa.exc.IntegrityError:
         # A request with the same key has won the race, or a parent was deleted just now.
-        return _replayed(connection, submission.idempotency) or _insert(connection, submission)
+        return _replayed(connection, submission) or _insert(connection, submission)
 
 
 def rehearse(connection: sa.Connection, submission: Submission) -> JobInfo:
-    """The job that `add` would make."""
-    row = _job_row(submission, _parents(connection, submission.request))
+    """The job that `add` would make. Its uploads need not be there yet."""
+    caps.check_queue(connection, caps.get(connection, submission.owner))
+    row = _job_row(submission, _parents(connection, submission))
     row["created_at"] = connection.scalar(sa.select(Now()))
-    return records.job_info(dict.fromkeys(jobs.c.keys()) | row | _request_row(submission))
+    return records.job_info(dict.fromkeys(jobs.c.keys()) | row | submission.request_row)
 
 
-def _replayed(connection: sa.Connection, idempotency: Idempotency | None) -> JobInfo | None:
-    if idempotency is None:
+def _replayed(connection: sa.Connection, submission: Submission) -> JobInfo | None:
+    if submission.idempotency is None:
         return None
-    row = connection.execute(records.WHOLE_JOBS.where(requests.c.idempotency_key == idempotency.key)).mappings().first()
-    if row and row["body_sha256"] != idempotency.body_sha256:
+    same_key = requests.c.idempotency_key == submission.request_row["idempotency_key"]
+    row = connection.execute(records.WHOLE_JOBS.add_columns(requests.c.body_sha256).where(same_key)).mappings().first()
+    if row and row["body_sha256"] != submission.idempotency.body_sha256:
         raise refusal("Idempotency-Key", f"was used for another request, which made job {row['id']}")
     return records.job_info(dict(row)) if row else None
 
 
 def _insert(connection: sa.Connection, submission: Submission) -> JobInfo:
-    parents = _parents(connection, submission.request)
+    parents = _parents(connection, submission)
     insert = jobs.insert().values(created_at=Now()).returning(jobs)
     job = connection.execute(insert, _job_row(submission, parents)).mappings().one()
-    owner, request = {"job": job["seq"]}, _request_row(submission)
-    connection.execute(requests.insert(), owner | request)
-    if labels := submission.request.labels:
-        connection.execute(schema.labels.insert(), [owner | {"key": k, "value": v} for k, v in labels.items()])
+    of_job, request = {"job": job["seq"]}, submission.request_row
+    connection.execute(requests.insert(), of_job | request)
+    for sha256 in sorted(set(submission.request.uploads())):
+        if not uploads.attach(connection, submission.owner, sha256, job["seq"]):
+            raise refusal("params", f"{submission.owner} has no complete upload {sha256}")
+    if labels := request["request"]["labels"]:
+        connection.execute(schema.labels.insert(), [of_job | {"key": k, "value": v} for k, v in labels.items()])
     if parents:
-        connection.execute(schema.dependencies.insert(), [owner | {"parent": parent.seq} for parent in parents])
+        connection.execute(schema.dependencies.insert(), [of_job | {"parent": parent.seq} for parent in parents])
     return records.job_info(dict(job) | request)
 
 
-def _parents(connection: sa.Connection, request: JobRequest[Params]) -> Sequence[Any]:
-    ids = request.parents()
-    if not ids:
+def _parents(connection: sa.Connection, submission: Submission) -> Sequence[Any]:
+    request = submission.request
+    if not (ids := request.parents()):
         return []
-    found = connection.execute(sa.select(jobs.c.seq, jobs.c.id, jobs.c.state).where(jobs.c.id.in_(ids))).all()
+    query = sa.select(jobs.c.seq, jobs.c.id, jobs.c.state).where(jobs.c.id.in_(ids))
+    found = connection.execute(query.where(jobs.c.owner == submission.owner) if submission.confined else query).all()
     for job_id in sorted(set(ids) - {parent.id for parent in found}):
         raise refusal("after" if job_id in request.after else "params", f"there is no job {job_id!r:.80}")
     return found
@@ -88,7 +115,8 @@ def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
     awaited = [parent.id for parent in parents if parent.state != State.SUCCEEDED]
     named = ", ".join(awaited[:5]) + (f" and {len(awaited) - 5} more" if len(awaited) > 5 else "")
     return {
-        "id": "".join(secrets.choice(_ID_LETTERS) for _ in range(12)),
+        "id": new_id(),
+        "owner": submission.owner,
         "kind": submission.request.kind,
         "state": State.QUEUED,
         "priority": submission.request.priority,
@@ -99,15 +127,4 @@ def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
         "attempt": 0,
         "attempts_left": submission.request.max_attempts,
         "waiting_reason": f"waiting for job {named} to succeed" if awaited else submission.waiting_reason,
-    }
-
-
-def _request_row(submission: Submission) -> dict[str, Any]:
-    key, body_sha256 = submission.idempotency or (None, None)
-    return {
-        # With its defaults written out, so that a later release's defaults do not change a stored job.
-        "request": submission.request.model_dump(mode="json"),
-        "earlier_jobs": submission.earlier_jobs,
-        "idempotency_key": key,
-        "body_sha256": body_sha256,
     }

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
+from muster.wire import limits
 from muster_workers.failures import BadInput
 
 _LONGEST_LINE = 2**24
@@ -27,6 +28,7 @@ class TextFile:
         self.suffix = PurePosixPath(path.name.lower().removesuffix(".gz")).suffix
         self._path = path
         try:
+            self._check_expansion()
             self._encoding = self._find_encoding()
         except (OSError, EOFError, zlib.error) as error:
             raise BadInput(f"Cannot read {name}: {error}") from None
@@ -44,6 +46,13 @@ class TextFile:
         with self._path.open("rb") as file:
             gzipped = file.read(2) == b"\x1f\x8b"
         return cast(IO[bytes], gzip.open(self._path)) if gzipped else self._path.open("rb")
+
+    def _check_expansion(self) -> None:
+        with self._open() as file:
+            while isinstance(file, gzip.GzipFile) and file.read(2**20):
+                # Against what has been read so far, so that a bomb is refused at once whatever follows it.
+                if limits.expands_too_far(file.fileobj.tell(), file.tell()):
+                    raise BadInput(f"{self.name} {limits.EXPANSION_LIMIT}")
 
     def _find_encoding(self) -> str:
         with self._open() as file:

@@ -13,6 +13,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from muster.wire.jobs import ErrorCode, JobError, Progress, RankInfo
+from muster.wire.limits import LOG_BYTES
 from muster_workers.assignment import Assignment, Outcome
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.logs import LogReader, as_lines, take_logs
@@ -23,7 +24,6 @@ _PULSE_S = 0.25
 _ROOT_CAUSE_WAIT_S = 5
 _START_TIMEOUT_S = 600
 _SALVAGE_TIMEOUT_S = 10
-_LOG_BYTES = 16 * 2**20  # of an attempt, shared equally between its ranks
 _LAST_WORDS = 2000
 
 _take_logs: Any = ray.remote(num_cpus=0, max_retries=0)(take_logs)
@@ -62,7 +62,7 @@ class Supervisor:
         members = self._gang.members
         for _, seat in members:
             path = Path(seat.where.log_folder, f"muster-{job.job_id}-{job.attempt}-rank{seat.rank}.log")
-            self._readers.append(LogReader(str(path), _LOG_BYTES // len(members)))
+            self._readers.append(LogReader(str(path), LOG_BYTES // len(members)))
         try:
             return await self._run_on_ranks(job, stall_timeout_s)
         except _Fault as fault:

@@ -1,7 +1,6 @@
 """What a source of models implements."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 from torch import nn
 
@@ -15,7 +14,7 @@ from muster_workers.models.weights import Checkpoint
 
 
 class ModelSource(ABC):
-    failure: ClassVar[type[JobFailure]] = BadInput
+    failure: type[JobFailure] = BadInput
     """Whose fault it is when the model raises."""
 
     def __init__(self, params: ModelParams, inputs: Inputs) -> None:

@@ -3,8 +3,8 @@
 import importlib
 import importlib.machinery
 import importlib.util
-import shutil
 import sys
+import zipfile
 from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
@@ -126,9 +126,9 @@ class Factory(ModelSource):
             return [self._code, *([self._code.parent] if (self._code / "__init__.py").exists() else [])]
         if self._code.suffix == ".py":
             return [self._code.parent]
-        folder = self.inputs.scratch_folder()
-        with blame(BadInput, f"{self.params.code} is not a .py file, a folder or a zip"):
-            shutil.unpack_archive(self._code, folder, "zip")
+        if not zipfile.is_zipfile(self._code):
+            raise BadInput(f"{self.params.code} is not a .py file, a folder or a zip")
+        folder = self.inputs.unzipped(self._code, self._code.name)
         # Zipping a folder puts everything one level down.
         return [folder, *sorted(child for child in folder.iterdir() if child.is_dir())]
 

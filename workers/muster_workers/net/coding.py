@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 
+from muster.wire import limits
 from muster_workers.net.errors import FetchError
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
@@ -21,12 +22,18 @@ async def decoded_body(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]
             yield chunk
         return
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    packed = unpacked = 0
     try:
         async for chunk in response.content.iter_any():
+            packed += len(chunk)
             while chunk:
                 if inflater.eof:  # a gzip stream may have several members
                     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-                yield inflater.decompress(chunk, _PIECE_BYTES)
+                piece = inflater.decompress(chunk, _PIECE_BYTES)
+                unpacked += len(piece)
+                if limits.expands_too_far(packed, unpacked):
+                    raise FetchError("too_large", f"the body {limits.EXPANSION_LIMIT}")
+                yield piece
                 chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         yield inflater.flush()
     except zlib.error as error:

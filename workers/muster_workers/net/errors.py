@@ -1,12 +1,15 @@
 """Why a fetch failed, and whether another try may help."""
 
 import errno
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 import aiohttp
+
+from muster_workers.net.guard import BlockedAddress
 
 _TRANSIENT_CLASSES = {"connection", "dns", "timeout", "truncated"} | {
     f"http_{status}" for status in (408, 425, 429, 500, 502, 503, 504)
@@ -42,9 +45,13 @@ def from_exception(error: Exception) -> FetchError:
             return FetchError("timeout", "the request timed out")
         case aiohttp.ClientConnectorDNSError():
             return FetchError("dns", f"cannot resolve {error.host}")
+        case socket.gaierror():
+            return FetchError("dns", "cannot resolve the host, to judge its address before the proxy gets it")
+        case aiohttp.ClientHttpProxyError():
+            return FetchError(f"http_{error.status}", f"the proxy answered HTTP {error.status}")
         case aiohttp.ClientSSLError():
             return FetchError("tls", str(error))
-        case aiohttp.ClientConnectorError(errno=errno.EACCES):
+        case aiohttp.ClientConnectorError(errno=errno.EACCES) | BlockedAddress():
             return FetchError("blocked_address", str(error.strerror))
         case aiohttp.ClientPayloadError():
             return FetchError("truncated", "the body was cut short")

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from importlib.metadata import version
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
@@ -24,6 +23,7 @@ from muster_workers.net import errors
 from muster_workers.net.coding import decoded_body
 from muster_workers.net.errors import FetchError
 from muster_workers.net.guard import AddressGuard
+from muster_workers.net.routes import Routes
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Fetcher:
         self._thread = threading.Thread(target=self._loop.run_forever, name="fetcher", daemon=True)
         self._thread.start()
         self._slots = asyncio.Semaphore(_CONNECTIONS)
-        self._session = self._submit(_open_session(guard)).result()
+        self._routes = self._submit(_open_routes(guard)).result()
 
     def close(self) -> None:
         self._submit(self._shut_down()).result()
@@ -80,7 +80,7 @@ class Fetcher:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        await self._session.close()
+        await self._routes.close()
 
     async def _fetch(self, url: str, timeout_s: float | None) -> Body | FetchError:
         retrying = AsyncRetrying(
@@ -106,7 +106,7 @@ class Fetcher:
     async def _follow(self, url: str) -> Body:
         """aiohttp would follow redirects itself, but it rewrites their escapes and so breaks signatures."""
         for _ in range(_MOST_REDIRECTS + 1):
-            async with self._session.get(_parsed(url), allow_redirects=False) as response:
+            async with await self._routes.get(_parsed(url)) as response:
                 if response.status in (200, 203):  # a 204 or a 206 is not the whole file
                     return await self._receive(response)
                 if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
@@ -132,16 +132,8 @@ class Fetcher:
         return Body(file, size, digest.hexdigest(), response.content_type)
 
 
-async def _open_session(guard: AddressGuard) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=300, socket_factory=guard.socket_for),
-        timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=60),
-        auto_decompress=False,
-        max_line_size=2**16,
-        max_field_size=2**16,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        headers={"User-Agent": f"muster/{version('muster-jobs')}", "Accept-Encoding": "identity"},
-    )
+async def _open_routes(guard: AddressGuard) -> Routes:
+    return Routes(guard)
 
 
 def _parsed(url: str) -> URL:

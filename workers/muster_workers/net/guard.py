@@ -1,5 +1,6 @@
 """Which addresses the URLs in a job may reach."""
 
+import asyncio
 import errno
 import socket
 from collections.abc import Iterable
@@ -8,6 +9,12 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from aiohttp import AddrInfoType
 
 _NAT64 = ip_network("64:ff9b::/96")
+# Azure's and Oracle's instance services, which Python takes for public.
+_CLOUD_INTERNAL = (ip_network("168.63.129.16/32"), ip_network("192.0.0.0/24"))
+
+
+class BlockedAddress(OSError):
+    pass
 
 
 class AddressGuard:
@@ -20,15 +27,25 @@ class AddressGuard:
         target = _unwrapped(ip_address(address))
         if any(target in network for network in self._networks):
             return True
+        if any(target in network for network in _CLOUD_INTERNAL):
+            return False
         site_local = isinstance(target, IPv6Address) and target.is_site_local
         return target.is_global and not (target.is_multicast or target.is_reserved or site_local)
 
     def socket_for(self, info: AddrInfoType) -> socket.socket:
         """Make the socket of one connection. Judging here covers every redirect and every DNS answer."""
         family, kind, protocol, _, (address, *_) = info
-        if not self.allows(str(address)):
-            raise OSError(errno.EACCES, f"{address} is not a public address, nor in MUSTER_ALLOW_NETWORKS")
+        self._require(str(address))
         return socket.socket(family, kind, protocol)
+
+    async def check_host(self, host: str) -> None:
+        """For a host behind a proxy. The proxy may pick any of its addresses, so all must be allowed."""
+        for *_, (address, *_) in await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM):
+            self._require(str(address))
+
+    def _require(self, address: str) -> None:
+        if not self.allows(address):
+            raise BlockedAddress(errno.EACCES, f"{address} is not a public address, nor in MUSTER_ALLOW_NETWORKS")
 
 
 def _unwrapped(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:

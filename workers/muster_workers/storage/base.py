@@ -11,12 +11,17 @@ from pydantic import BaseModel
 from muster_workers.failures import StorageFailed
 
 CHUNK_BYTES = 2**20
+PRESIGNED_FOR_S = 3600
 
 Sink = Callable[[bytes], object]
 
 
 class Missing(StorageFailed):
     """There is no object under the key."""
+
+
+class StoreFull(StorageFailed):
+    pass
 
 
 class Stored(BaseModel, frozen=True):
@@ -73,6 +78,15 @@ class Storage(ABC):
     def get(self, key: str) -> bytes:
         return b"".join(self.stream(key))
 
+    def verified_stream(self, stored: Stored) -> Iterator[bytes]:
+        """Raises at the end if the bytes are not those that were written."""
+        digest = hashlib.sha256()
+        for chunk in self.stream(stored.key):
+            digest.update(chunk)
+            yield chunk
+        if digest.hexdigest() != stored.sha256:
+            raise StorageFailed(f"{self.uri(stored.key)} no longer has the SHA-256 that it was written with")
+
     @abstractmethod
     def _sink(self, key: str) -> AbstractContextManager[Sink]: ...
 
@@ -96,6 +110,10 @@ class Storage(ABC):
 
     def presigned_url(self, key: str, filename: str) -> str | None:
         """A URL that gives the object for a while without credentials, where the back end has such."""
+        return None
+
+    def presigned_put(self, key: str, size: int) -> str | None:
+        """A URL to which exactly `size` bytes may be PUT for a while, where the back end has such."""
         return None
 
     def unfinished_uploads(self) -> list[UnfinishedUpload]:

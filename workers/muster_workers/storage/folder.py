@@ -1,5 +1,6 @@
 """Storage in a folder."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -7,10 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from muster_workers.failures import StorageFailed
-from muster_workers.storage.base import CHUNK_BYTES, Missing, Sink, Storage
+from muster_workers.failures import StorageFailed, is_disk_full
+from muster_workers.storage.base import CHUNK_BYTES, Missing, Sink, Storage, StoreFull
 
 _PARTIAL = ".partial-"
+# Left free for SQLite, which may share the disk and must record that the job failed.
+_RESERVE_BYTES = 128 * 2**20
+_RESERVE_SHARE = 0.1
+_SMALL_BYTES = 2**14  # an object this small may dip into the reserve, as a failed job's log does
 
 
 class FolderStorage(Storage):
@@ -27,6 +32,8 @@ class FolderStorage(Storage):
 
         def write(data: bytes) -> None:
             with _reported("write", target):
+                if file.tell() + len(data) > _SMALL_BYTES:
+                    _check_room(file.fileno(), len(data))
                 file.write(data)
 
         try:
@@ -79,6 +86,13 @@ class FolderStorage(Storage):
         return self._root / key
 
 
+def _check_room(descriptor: int, wanted: int) -> None:
+    disk = os.fstatvfs(descriptor)
+    reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE)
+    if disk.f_blocks and disk.f_bavail * disk.f_frsize - wanted < reserve:  # some mounts report no size
+        raise OSError(errno.ENOSPC, "the disk is full; delete some jobs or uploads")
+
+
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -92,5 +106,7 @@ def _reported(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        failure = Missing if isinstance(error, FileNotFoundError) else StorageFailed
+        failure = (
+            Missing if isinstance(error, FileNotFoundError) else StoreFull if is_disk_full(error) else StorageFailed
+        )
         raise failure(f"Cannot {verb} {path}: {error.strerror}") from error

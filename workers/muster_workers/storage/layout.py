@@ -1,5 +1,7 @@
 """The keys under which jobs keep things. docs/formats.md describes them."""
 
+from muster_workers.failures import BadInput
+
 JOBS = "jobs"
 
 
@@ -14,6 +16,8 @@ def job_of(key: str) -> str | None:
 
 def artifact_key(job_id: str, attempt: int, name: str) -> str:
     """Each attempt has its own folder, so a stale one cannot change what a newer one published."""
+    if not name.isprintable() or "\\" in name or any(step in ("", ".", "..") for step in name.split("/")):
+        raise BadInput(f"{name!r:.200} cannot name an artifact; give a relative path without `..`")
     return f"{job_folder(job_id)}/attempts/{attempt}/{name}"
 
 
@@ -27,3 +31,8 @@ def unit_input_key(job_id: str, sha256: str) -> str:
 
 def units_folder(job_id: str, plan_hash: str) -> str:
     return f"{job_folder(job_id)}/units/{plan_hash}"
+
+
+def upload_folder(owner: str, sha256: str) -> str:
+    """Under its owner, so that knowing a file's hash gives nobody else the file."""
+    return f"uploads/{owner}/{sha256}"

@@ -10,11 +10,12 @@ from urllib.parse import quote
 import boto3
 from botocore import exceptions as aws
 from botocore.config import Config
+from botocore.parsers import ResponseParserError
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 from urllib3.exceptions import HTTPError as WireError
 
 from muster_workers.failures import StorageFailed
-from muster_workers.storage.base import CHUNK_BYTES, Missing, Sink, Storage, UnfinishedUpload
+from muster_workers.storage.base import CHUNK_BYTES, PRESIGNED_FOR_S, Missing, Sink, Storage, UnfinishedUpload
 
 if TYPE_CHECKING:
     from botocore.response import StreamingBody
@@ -23,13 +24,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _FIRST_PART_BYTES = 8 * 2**20
-_PRESIGNED_FOR_S = 3600
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling"}
+_ADVICE = {
+    "NoSuchBucket": "; check the bucket's name, or create it",
+    "InvalidAccessKeyId": "; check AWS_ACCESS_KEY_ID",
+    "SignatureDoesNotMatch": "; check AWS_SECRET_ACCESS_KEY",
+    "AuthorizationHeaderMalformed": "; check AWS_DEFAULT_REGION",
+}
 _CONNECTION_ERRORS = (aws.ConnectionError, aws.HTTPClientError, aws.IncompleteReadError, WireError)
 
 
 class S3Storage(Storage):
-    def __init__(self, bucket: str, prefix: str = "", *, retry_s: float = 30) -> None:
+    def __init__(self, bucket: str, prefix: str = "", *, public_url: str | None = None, retry_s: float = 30) -> None:
         self.bucket = bucket
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
         self._retry_s = retry_s
@@ -43,7 +49,10 @@ class S3Storage(Storage):
             response_checksum_validation="when_required",
         )
         try:
-            self.client = boto3.Session().client("s3", config=config)
+            session = boto3.Session()
+            self.client = session.client("s3", config=config)
+            # A signature covers the host, so a URL cannot be rewritten afterwards.
+            self._signer = session.client("s3", endpoint_url=public_url, config=config) if public_url else self.client
         except (ValueError, aws.BotoCoreError) as error:
             raise StorageFailed(f"Cannot set up S3 from the AWS_* variables: {error}") from error
 
@@ -87,7 +96,12 @@ class S3Storage(Storage):
             "Key": self._prefix + key,
             "ResponseContentDisposition": f"attachment; filename*=UTF-8''{quote(filename, safe='')}",
         }
-        sign = partial(self.client.generate_presigned_url, "get_object", request, _PRESIGNED_FOR_S)
+        sign = partial(self._signer.generate_presigned_url, "get_object", request, PRESIGNED_FOR_S)
+        return self.retried("sign a link to", key, sign)
+
+    def presigned_put(self, key: str, size: int) -> str:
+        request = {"Bucket": self.bucket, "Key": self._prefix + key, "ContentLength": size}
+        sign = partial(self._signer.generate_presigned_url, "put_object", request, PRESIGNED_FOR_S)
         return self.retried("sign a link to", key, sign)
 
     def unfinished_uploads(self) -> list[UnfinishedUpload]:
@@ -114,15 +128,11 @@ class S3Storage(Storage):
         )
         try:
             return retrying(call)
-        except (aws.BotoCoreError, aws.ClientError, WireError) as error:
-            if _code_of(error) in ("NoSuchKey", "NoSuchUpload", "404"):
+        except (aws.BotoCoreError, aws.ClientError, ResponseParserError, WireError) as error:
+            # A copy begins with a HEAD, whose reply has no body to hold a code.
+            if _code_of(error) in ("NoSuchKey", "NoSuchUpload") or (_code_of(error) == "404" and verb == "copy"):
                 raise Missing(f"Cannot {verb} {self.uri(key)}: there is no such object") from error
-            hint = ""
-            if isinstance(error, aws.NoCredentialsError):
-                hint = "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-                if os.environ.get("AWS_EC2_METADATA_DISABLED") == "true":
-                    hint += ", or AWS_EC2_METADATA_DISABLED=false to use this machine's EC2 role"
-            raise StorageFailed(f"Cannot {verb} {self.uri(key)}: {error}{hint}") from error
+            raise StorageFailed(f"Cannot {verb} {self.uri(key)}: {error}{_advice(error)}") from error
 
     def _list(self, prefix: str, *, delimiter: str) -> list[str]:
         paginator = self.client.get_paginator("list_objects_v2")
@@ -203,6 +213,8 @@ class _Reader:
         if self._body is None:
             ranged = self._position or self._last
             reply = self._get(Range=f"bytes={self._position}-{self._last}") if ranged else self._get()
+            if ranged and not reply.get("ContentRange", "").startswith(f"bytes {self._position}-"):
+                raise StorageFailed(f"The S3 server ignored the range that was asked of {self._get.keywords['Key']}")
             if self._etag not in (None, reply["ETag"]):
                 raise StorageFailed(f"{self._get.keywords['Key']} was replaced while it was being read")
             self._body, self._etag = reply["Body"], reply["ETag"]
@@ -222,6 +234,17 @@ class _Reader:
 
 def _code_of(error: BaseException) -> str:
     return error.response.get("Error", {}).get("Code", "") if isinstance(error, aws.ClientError) else ""
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, aws.NoCredentialsError):
+        on_ec2 = ", or AWS_EC2_METADATA_DISABLED=false to use this machine's EC2 role"
+        unasked = os.environ.get("AWS_EC2_METADATA_DISABLED") == "true"
+        return "; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" + (on_ec2 if unasked else "")
+    code = _code_of(error)
+    if code.isdigit() or isinstance(error, (aws.ConnectionError, ResponseParserError)):  # no reply in S3's words
+        return "; check that an S3 server answers at AWS_ENDPOINT_URL"
+    return _ADVICE.get(code, "")
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -9,9 +9,10 @@ from urllib.parse import quote, urljoin
 import pyarrow as pa
 
 from muster.wire.evaluate import EvaluateParams
-from muster.wire.uris import job_reference, scheme_of
+from muster.wire.redaction import redact
+from muster.wire.uris import job_reference, local_path, scheme_of
 from muster_workers.data import shards
-from muster_workers.data.inputs import Inputs, local_path, shown
+from muster_workers.data.inputs import Inputs
 from muster_workers.data.parquet import from_parquet
 from muster_workers.data.tables import Column, Table
 from muster_workers.data.text import TextFile
@@ -65,7 +66,7 @@ class Dataset:
 
     def _in_table(self) -> Iterator[Sample]:
         data = self._params.data
-        file = TextFile(self._inputs.file(data), shown(data))
+        file = TextFile(self._inputs.file(data), redact(data))
         table = Table(file, [self._input, self._label])
         input_place, label_place = self._places(table.columns, file.name)
         for line, cells in table.rows():
@@ -74,7 +75,7 @@ class Dataset:
                 yield Sample(name, label, text=content)
             elif content.strip():
                 uri = _beside(data, content.strip())
-                yield Sample(f"{name} ({shown(content.strip())})", label, uri=uri, modified_ns=_modified_ns(uri))
+                yield Sample(f"{name} ({redact(content.strip())})", label, uri=uri, modified_ns=_modified_ns(uri))
             else:
                 yield Sample(name, label)
 

@@ -19,7 +19,7 @@ def upgrade() -> None:
         "jobs",
         sa.Column("seq", _NUMBER, primary_key=True),
         sa.Column("id", sa.Text, nullable=False, unique=True),
-        *(sa.Column(name, sa.Text, nullable=False) for name in ("kind", "state", "shape")),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("owner", "kind", "state", "shape")),
         *(sa.Column(name, sa.Integer, nullable=False) for name in ("priority", "attempt", "attempts_left")),
         sa.Column("blocked", sa.Boolean, nullable=False),
         *(sa.Column(name, sa.Double, nullable=False) for name in ("not_before", "created_at")),
@@ -31,13 +31,18 @@ def upgrade() -> None:
     op.create_index("jobs_by_state", "jobs", ["state", "seq"])
     op.create_index("jobs_by_kind", "jobs", ["kind", "seq"])
     op.create_index("jobs_by_state_and_kind", "jobs", ["state", "kind", "seq"])
+    op.create_index("jobs_by_owner", "jobs", ["owner", "seq"])
+    op.create_index("jobs_by_owner_and_state", "jobs", ["owner", "state", "seq"])
     op.create_index("jobs_by_deadline", "jobs", ["deadline"])
     op.create_index("jobs_by_end", "jobs", ["finished_at"])
-    op.create_index("jobs_in_queue", "jobs", ["state", "blocked", "shape", sa.text("priority DESC"), "seq"])
+    op.create_index("jobs_in_queue", "jobs", ["state", "blocked", "shape", "owner", sa.text("priority DESC"), "seq"])
     op.create_table(
         "requests",
         _job(),
         sa.Column("request", sa.JSON, nullable=False),
+        sa.Column("request_bytes", sa.Integer, nullable=False),
+        sa.Column("secret_request", sa.JSON),
+        sa.Column("confined", sa.Boolean, nullable=False),
         sa.Column("earlier_jobs", sa.JSON, nullable=False),
         sa.Column("idempotency_key", sa.Text, unique=True),
         sa.Column("body_sha256", sa.Text),
@@ -72,3 +77,28 @@ def upgrade() -> None:
     op.create_table(
         "deletions", sa.Column("id", sa.Text, primary_key=True), sa.Column("deleted_at", sa.Double, nullable=False)
     )
+    op.create_table(
+        "tokens",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("sha256", sa.Text, nullable=False, unique=True),
+        sa.Column("owner", sa.Text, nullable=False),
+        sa.Column("scopes", sa.JSON, nullable=False),
+        sa.Column("name", sa.Text),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("revoked_at", sa.Double),
+    )
+    op.create_table(
+        "caps",
+        sa.Column("owner", sa.Text, primary_key=True),
+        sa.Column("cpus", sa.Double),
+        *(sa.Column(name, sa.Integer) for name in ("gpus", "queued_jobs")),
+    )
+    op.create_table(
+        "uploads",
+        *(sa.Column(name, sa.Text, primary_key=True) for name in ("owner", "sha256")),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("complete", sa.Boolean, nullable=False),
+        sa.Column("used_at", sa.Double, nullable=False),
+    )
+    op.create_table("job_uploads", _job(), sa.Column("sha256", sa.Text, primary_key=True))

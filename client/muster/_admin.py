@@ -1,0 +1,35 @@
+"""What only a token with the `admin` scope may do."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from muster._transport import Transport
+from muster.wire.access import Caps, CapsPage, NewToken, TokenInfo, TokenPage
+
+
+class Admin:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def create_token(self, owner: str, scopes: Sequence[str] = ("read", "submit"), name: str | None = None) -> NewToken:
+        """Its `secret` is given this once."""
+        body = {"owner": owner, "scopes": [scopes] if isinstance(scopes, str) else list(scopes), "name": name}
+        return NewToken.model_validate_json(self._transport.call("POST", "/v1/tokens", json=body).content)
+
+    def tokens(self) -> list[TokenInfo]:
+        return TokenPage.model_validate_json(self._transport.call("GET", "/v1/tokens").content).tokens
+
+    def revoke_token(self, id: str) -> None:
+        """It fails from the next request on. Its owner's jobs go on."""
+        self._transport.call("DELETE", f"/v1/tokens/{quote(id, safe='')}")
+
+    def set_caps(
+        self, owner: str, *, cpus: float | None = None, gpus: int | None = None, queued_jobs: int | None = None
+    ) -> Caps:
+        """Replace all of the owner's caps. None means no cap."""
+        body = {"cpus": cpus, "gpus": gpus, "queued_jobs": queued_jobs}
+        reply = self._transport.call("PUT", f"/v1/caps/{quote(owner, safe='')}", json=body)
+        return Caps.model_validate_json(reply.content)
+
+    def caps(self) -> list[Caps]:
+        return CapsPage.model_validate_json(self._transport.call("GET", "/v1/caps").content).caps

@@ -1,0 +1,89 @@
+"""Makes one file, to be uploaded, of a folder or of a table and its images."""
+
+import csv
+import gzip
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from muster.errors import MusterError
+from muster.wire import limits
+
+_IMAGE_SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jp2",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
+
+
+def files_under(folder: Path) -> dict[str, Path]:
+    """By their path in the folder. Links are followed; hidden entries, such as .git and .env, are left out."""
+    return {file.relative_to(folder).as_posix(): file for file in _walk(folder, ())}
+
+
+def images_named_in(table: Path) -> dict[str, Path]:
+    """Only images under the table's folder, since a table from a stranger must not send other files away."""
+    found = {}
+    for cell in _possible_cells(table):
+        path = PurePosixPath(cell.strip().replace("\\", "/"))
+        inside = not path.is_absolute() and ".." not in path.parts
+        if inside and path.suffix.lower() in _IMAGE_SUFFIXES and os.path.isfile(table.parent / path):  # noqa: PTH113
+            found[str(path)] = table.parent / path
+    return found
+
+
+def pack(files: Mapping[str, Path], target: Path, origin: Path) -> None:
+    """The same files give the same bytes, so that sending them again costs nothing."""
+    size = sum(file.stat().st_size for file in files.values())
+    if size > limits.UPLOAD_BYTES or len(files) > limits.ARCHIVE_MEMBERS:
+        raise MusterError(
+            f"{origin} is over an upload's limit of {limits.UPLOAD_BYTES >> 30} GiB in "
+            f"{limits.ARCHIVE_MEMBERS:,} files. If the cluster has it too, write {origin.as_uri()}"
+        )
+    with zipfile.ZipFile(target, "w") as archive:
+        for name, file in sorted(files.items()):
+            member = zipfile.ZipInfo(name.encode(errors="replace").decode())
+            member.file_size = file.stat().st_size
+            with file.open("rb") as source, archive.open(member, "w") as sink:
+                shutil.copyfileobj(source, sink, 2**20)
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    if folder.resolve() in above:  # a link back to a parent
+        return
+    for entry in folder.iterdir():
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, (*above, folder.resolve()))
+        elif entry.is_file():
+            yield entry
+
+
+def _possible_cells(table: Path) -> Iterator[str]:
+    """Under every separator: the real reader is on the cluster, and a wrong split merely names no file."""
+    content = table.read_bytes()
+    with suppress(OSError, EOFError):
+        content = gzip.decompress(content)
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    for line in text.splitlines():
+        for separator in filter(line.__contains__, ",\t;|"):
+            with suppress(csv.Error):
+                yield from next(csv.reader([line], delimiter=separator, skipinitialspace=True))

@@ -1,0 +1,94 @@
+"""Brings files from this machine to a service that cannot read them here."""
+
+import hashlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from muster._packing import files_under, images_named_in, pack
+from muster._transport import Transport
+from muster.errors import MusterError
+from muster.wire.access import Identity, file_system_id
+from muster.wire.requests import parse
+from muster.wire.uploads import Part, UploadRequest, UploadStatus
+
+_PRESIGNED_AT_ONCE = 4
+_WORTH_MENTIONING_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A file that is ready to be sent."""
+
+    file: Path
+    request: UploadRequest
+    uri: str
+    """What stands for the original path in a job's params."""
+
+
+def is_readable_in_place(path: Path, identity: Identity) -> bool:
+    if identity.file_system != file_system_id():
+        return False
+    return identity.paths is None or any(path.resolve().is_relative_to(Path(root).resolve()) for root in identity.paths)
+
+
+@contextmanager
+def parcel_of(path: Path, *, with_images: bool = False) -> Iterator[Parcel]:
+    """A folder travels as a zip, and so does a table `with_images` that it names."""
+    name = (path.resolve() if path.name == ".." else path).name or "folder"
+    if path.is_dir():
+        files, member = files_under(path), ""
+    elif with_images and (images := images_named_in(path)):
+        files, member = images | {name: path}, name
+    else:
+        request = _described(path, name)
+        yield Parcel(path, request, request.uri)
+        return
+    with tempfile.TemporaryDirectory(prefix="muster-") as scratch:
+        archive = Path(scratch, "upload.zip")
+        pack(files, archive, path)
+        request = _described(archive, name)
+        yield Parcel(archive, request, f"{request.uri}/{member}")
+
+
+def send(transport: Transport, parcel: Parcel) -> None:
+    """Sends only the parts that the service lacks, so a second try goes on where the first broke off."""
+    status = _status(transport, parcel)
+    if status.parts and status.size > _WORTH_MENTIONING_BYTES:
+        print(f"Uploading {parcel.request.name} ({status.size / 1e6:,.0f} MB)", file=sys.stderr)
+    before = parcel.file.stat()
+    while not status.complete:
+        at_once = 1 if status.parts[0].url.startswith("/") else _PRESIGNED_AT_ONCE
+        with ThreadPoolExecutor(at_once) as threads:
+            list(threads.map(partial(_send_part, transport, parcel.file), status.parts))
+        if parcel.file.stat().st_mtime_ns != before.st_mtime_ns:
+            raise MusterError(f"{parcel.file} changed while it was being uploaded; try again")
+        sent, status = status.parts[0], _status(transport, parcel)
+        if status.parts and status.parts[0].start == sent.start:
+            raise MusterError("The store took a part of the upload but does not have it; check MUSTER_PUBLIC_STORE_URL")
+
+
+def _status(transport: Transport, parcel: Parcel) -> UploadStatus:
+    return UploadStatus.model_validate_json(
+        transport.call("POST", "/v1/uploads", json=parcel.request.model_dump()).content
+    )
+
+
+def _send_part(transport: Transport, path: Path, part: Part) -> None:
+    with path.open("rb") as file:
+        file.seek(part.start)
+        transport.call("PUT", part.url, content=file.read(part.size))
+
+
+def _described(path: Path, name: str) -> UploadRequest:
+    if not path.is_file():
+        raise MusterError(f"Cannot upload {path}: there is no such file or folder")
+    facts = {"name": name.encode(errors="replace").decode(), "size": path.stat().st_size}
+    parse(UploadRequest, facts | {"sha256": "0" * 64})  # a file past the limit is refused before it is read
+    with path.open("rb") as file:
+        return parse(UploadRequest, facts | {"sha256": hashlib.file_digest(file, "sha256").hexdigest()})

@@ -1,0 +1,91 @@
+"""Tokens, their owners, and what each may do."""
+
+import hashlib
+import os
+import socket
+from contextlib import suppress
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from muster.wire.base import Line, Reply, Request
+
+OWNER_PATTERN = r"^[a-z0-9][a-z0-9_.@-]{0,62}$"  # it names a folder, also where case is ignored
+
+Owner = Annotated[str, Field(pattern=OWNER_PATTERN)]
+
+
+class Scope(StrEnum):
+    READ = "read"
+    SUBMIT = "submit"
+    CODE = "code"
+    ADMIN = "admin"
+
+
+class TokenRequest(Request):
+    owner: Owner
+    """A person or a team. Tokens with the same owner share jobs, uploads and caps."""
+    scopes: list[Scope] = Field([Scope.READ, Scope.SUBMIT], min_length=1, max_length=16)
+    name: Line | None = None
+    """What the token is for."""
+
+
+class TokenInfo(Reply):
+    id: str
+    owner: str
+    scopes: list[str]
+    name: str | None
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewToken(TokenInfo):
+    secret: str = Field(repr=False)
+    """The bearer token. It is not stored, and never shown again."""
+
+
+class TokenPage(Reply):
+    tokens: list[TokenInfo]
+
+
+class CapsRequest(Request):
+    """Replaces all of an owner's caps. What is left out has none."""
+
+    cpus: float | None = Field(None, ge=0, le=10**9)
+    gpus: int | None = Field(None, ge=0, le=10**9)
+    queued_jobs: int | None = Field(None, ge=0, le=10**9)
+
+
+class Caps(Reply):
+    owner: str
+    cpus: float | None = None
+    """Over all the owner's running jobs, as is `gpus`."""
+    gpus: int | None = None
+    queued_jobs: int | None = None
+
+
+class CapsPage(Reply):
+    caps: list[Caps]
+
+
+class Identity(Reply):
+    """What the service makes of the caller's token."""
+
+    owner: str
+    scopes: list[str]
+    caps: Caps
+    paths: list[str] | None
+    """The folders and S3 prefixes that its jobs may use, or null for all."""
+    file_system: str | None
+    """Tells a client whether ranks see the same files as it does. Null on a cluster."""
+
+
+def file_system_id() -> str:
+    """Equal in two processes only if a path means the same to both: a forwarded port looks local too."""
+    facts = [socket.gethostname()]
+    with suppress(OSError):
+        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/mnt")]  # noqa: PTH115
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

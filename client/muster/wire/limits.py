@@ -1,0 +1,25 @@
+"""The limits on what users send. Each is far above real use, and docs/security.md lists them."""
+
+REQUEST_BYTES = 16 * 2**20
+PIECE_BYTES = 8 * 2**20
+"""The most of a file that passes through the API at once, since Ray Serve holds whole bodies in memory."""
+NESTING = 32
+INLINE_URLS = 100_000
+WORKERS = 4096
+UPLOAD_BYTES = 50 * 2**30
+ARCHIVE_MEMBERS = 1_000_000
+SAMPLE_BYTES = 256 * 2**20
+IMAGE_PIXELS = 2**27
+IMAGE_ASPECT = 1000
+"""Scaling a thin image's short side up to a model's size multiplies its pixels."""
+LOG_BYTES = 16 * 2**20
+"""Of an attempt, shared equally between its ranks."""
+
+_FREE_EXPANSION_BYTES = 256 * 2**20
+_EXPANSION = 200
+
+EXPANSION_LIMIT = f"expands past the limit of {_EXPANSION} times its size (and {_FREE_EXPANSION_BYTES >> 20} MiB)"
+
+
+def expands_too_far(packed_bytes: int, unpacked_bytes: int) -> bool:
+    return unpacked_bytes > max(_FREE_EXPANSION_BYTES, _EXPANSION * packed_bytes)

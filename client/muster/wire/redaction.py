@@ -1,0 +1,89 @@
+"""Hides secrets in whatever is shown: listings, errors and logs."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+HIDDEN = "***"
+
+_URL = re.compile(r"(?<=://)[^\s<>\"]+")
+_LOGIN = re.compile(r"[^/]+(?=@)|[^/:\[]*:(?!\d*/)[^@]+(?=@)")  # the second, for a password with a bare slash
+_QUERY_PART = re.compile(r"(?<=[?&;#])([^?&;#=]*=)?([^?&;#]+)")
+_SECRET_NAME = re.compile(r"sig|token|key|secret|pass|pwd|auth|cred|mac|session|jwt|code", re.IGNORECASE)
+_LONGEST_PLAIN_VALUE = 15  # a longer one may be a signature under any name
+_SHORTEST_LITERAL = 6  # hiding every "1" or "true" would make a log useless
+_MAY_HOLD_SECRET = re.compile(r"[@?#]|mst_")
+_MUSTER_TOKEN = re.compile(r"mst_[\w-]{43}")
+
+
+def redact(text: str) -> str:
+    """The text without Muster's tokens, and without the passwords and signatures of its URLs."""
+    if not _MAY_HOLD_SECRET.search(text):
+        return text
+    return _URL.sub(lambda url: _hide_in_url(url[0], []), _MUSTER_TOKEN.sub(HIDDEN, text))
+
+
+def redact_json(value: Any) -> Any:
+    """A copy with every text redacted, and with the values under any `env` hidden."""
+    if isinstance(value, dict):
+        return {
+            name: dict.fromkeys(item, HIDDEN) if _is_env(name, item) else redact_json(item)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(redact_json, value))
+    return redact(value) if isinstance(value, str) else value
+
+
+def secrets_in(value: Any) -> Iterator[str]:
+    """What `redact_json` hides, so that it can be known again outside its URL."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from map(str, item.values()) if _is_env(name, item) else secrets_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item)
+    elif isinstance(value, str) and _MAY_HOLD_SECRET.search(value):
+        found: list[str] = []
+        for url in _URL.findall(value):
+            _hide_in_url(url, found)
+        yield from (*found, *map(unquote, found))
+
+
+class Redactor:
+    """Like `redact`, and hides these secrets wherever they stand."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        lines = {line for secret in secrets for line in secret.splitlines() if len(line) >= _SHORTEST_LITERAL}
+        self._secrets = sorted(lines, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        return redact(text)
+
+
+def _is_env(name: str, item: Any) -> bool:
+    return name == "env" and isinstance(item, Mapping)
+
+
+def _hide_in_url(url: str, found: list[str]) -> str:
+    """`url` starts after its scheme. What is hidden is added to `found`."""
+
+    def hide(part: re.Match[str]) -> str:
+        name, value = part[1] or "", part[2].rstrip("'),.:]")  # which belong to the sentence around it
+        if len(value) <= _LONGEST_PLAIN_VALUE and not (value and _SECRET_NAME.search(name)):
+            return part[0]
+        found.append(value)
+        return name + HIDDEN + part[2][len(value) :]
+
+    if login := _LOGIN.match(url):
+        user, colon, password = login[0].partition(":")
+        found.append(password or user)
+        url = (user + colon if password else "") + HIDDEN + url[login.end() :]
+    place, mark, query = re.split(r"([?#]|$)", url, maxsplit=1)
+    # A URL may hold another, as a proxy's or a web archive's do.
+    outer, separator, inner = place.rpartition("://")
+    place = outer + separator + _hide_in_url(inner, found) if separator else place
+    return place + _QUERY_PART.sub(hide, mark + query)

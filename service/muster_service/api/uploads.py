@@ -1,0 +1,109 @@
+"""The routes that bring files from a client's machine."""
+
+import hashlib
+from collections import deque
+from itertools import islice
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from muster.wire.limits import PIECE_BYTES
+from muster.wire.requests import parse, refusal
+from muster.wire.uploads import SHA256_PATTERN, Part, UploadPage, UploadRequest, UploadStatus
+from muster_service.api import bodies, openapi
+from muster_service.api.auth import OwnerQuery, Who
+from muster_service.api.backend import NO_NUL, Backend, Uses
+from muster_service.scheduler import retention
+from muster_service.store import uploads
+from muster_service.store.errors import Absent
+from muster_workers.failures import BadInput
+from muster_workers.storage.uploads import Pieces, spans
+
+router = APIRouter()
+
+_PARTS_AT_A_TIME = 32  # so that even a slow line sends them before their URLs expire
+_VERIFIED_AT_ONCE_BYTES = 256 * 2**20  # a larger upload would outlast the request, and is verified by its first job
+_IN_PARTS = "POST its name, size and sha256 as JSON, and send it in parts"
+
+Sha256 = Annotated[str, Path(pattern=SHA256_PATTERN)]
+
+
+@router.post("/uploads", openapi_extra=openapi.json_body(UploadRequest), responses={201: {"model": UploadStatus}})
+async def upload(
+    http: Request,
+    response: Response,
+    caller: Who,
+    backend: Uses,
+    name: Annotated[str | None, Query(description="With this, the body is the file itself, of up to 8 MiB.")] = None,
+) -> UploadStatus:
+    """Describe a file, PUT the `parts` in the reply, and repeat until it is 201 and `complete`."""
+    content = None
+    if name is None:
+        request = parse(UploadRequest, await bodies.json_of(http, _IN_PARTS))
+    else:
+        content = await bodies.bytes_of(http, PIECE_BYTES, _IN_PARTS)
+        request = parse(
+            UploadRequest, {"name": name, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        )
+    status = await _take_stock(backend, caller.owner, request, content)
+    response.status_code = 201 if status.complete else 200
+    return status
+
+
+@router.put("/uploads/{sha256}/parts/{number}", status_code=204)
+async def put_part(
+    sha256: Sha256, number: Annotated[int, Path(ge=0)], http: Request, caller: Who, backend: Uses
+) -> None:
+    """Where the store has no presigned URLs."""
+    known = await backend.database.read(uploads.find, caller.owner, sha256)
+    if known is None or number >= len(spans(known.size)):
+        raise Absent(f"No upload {sha256} has a part {number}; POST /v1/uploads gives the parts")
+    content, size = await bodies.bytes_of(http, PIECE_BYTES, "send each part by itself"), len(spans(known.size)[number])
+    if len(content) != size:
+        raise refusal("body", f"part {number} must have {size:,} bytes, not {len(content):,}")
+    if not known.complete:
+        await run_in_threadpool(backend.storage.put, Pieces(backend.storage, caller.owner, sha256).key(number), content)
+
+
+@router.get("/uploads")
+async def list_uploads(
+    caller: Who,
+    backend: Uses,
+    owner: OwnerQuery = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+    cursor: Annotated[str, Query(pattern=NO_NUL)] = "",
+) -> UploadPage:
+    return await backend.database.read(uploads.page, caller.narrowed(owner), cursor, limit)
+
+
+@router.delete("/uploads/{sha256}", status_code=204)
+async def delete_upload(sha256: Sha256, caller: Who, backend: Uses, owner: OwnerQuery = None) -> None:
+    """Refused while a job that reads it has not ended."""
+    await retention.delete_upload(backend.database, backend.storage, caller.narrowed(owner) or caller.owner, sha256)
+
+
+async def _take_stock(backend: Backend, owner: str, request: UploadRequest, content: bytes | None) -> UploadStatus:
+    storage, database = backend.storage, backend.database
+    pieces = Pieces(storage, owner, request.sha256)
+    known = await database.read(uploads.find, owner, request.sha256)
+    if known and known.size != request.size:
+        if known.complete:
+            raise refusal("size", f"the file with this SHA-256 has {known.size:,} bytes")
+        await run_in_threadpool(pieces.delete)
+    if content:
+        await run_in_threadpool(storage.put, pieces.key(0), content)
+    missing = await run_in_threadpool(pieces.missing, request.size)
+    if not missing and request.size <= _VERIFIED_AT_ONCE_BYTES and not (known and known.complete):
+        try:
+            await run_in_threadpool(deque, pieces.stream(), 0)
+        except BadInput:
+            raise refusal("sha256", "is not that of the bytes that were sent; send them again") from None
+    info = await database.write(uploads.record, owner, request, complete=not missing)
+
+    def part(number: int, span: range) -> Part:
+        own = f"/v1/uploads/{request.sha256}/parts/{number}"
+        return Part(start=span.start, size=len(span), url=storage.presigned_put(pieces.key(number), len(span)) or own)
+
+    parts = await run_in_threadpool(lambda: [part(*each) for each in islice(missing.items(), _PARTS_AT_A_TIME)])
+    return UploadStatus(**info.model_dump(), parts=parts)

@@ -1,0 +1,79 @@
+"""What each owner may use. A check locks the owner's row, so that it holds across replicas and schedulers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import sqlalchemy as sa
+
+from muster.wire.access import Caps
+from muster.wire.jobs import Resources, State
+from muster_service.store.database import upsert
+from muster_service.store.errors import QueueFull
+from muster_service.store.schema import ACTIVE, caps, jobs
+
+_SLACK = 1e-6  # 3 x 0.1 CPUs is within a cap of 0.3
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """An owner's caps, and what is taken of them."""
+
+    caps: Caps
+    cpus: float = 0
+    gpus: int = 0
+
+    def taking(self, shape: Resources) -> "Allowance":
+        cpus, gpus = shape.workers * shape.cpus_per_worker, shape.workers * shape.gpus_per_worker
+        return Allowance(self.caps, self.cpus + cpus, self.gpus + gpus)
+
+    def obstacle(self, shape: Resources) -> str | None:
+        """The cap that a gang of this shape would pass."""
+        limits, then = self.caps, self.taking(shape)
+        if shape.gpus_per_worker and limits.gpus is not None and then.gpus > limits.gpus:
+            return f"{limits.owner}'s cap of {limits.gpus} GPUs"
+        if limits.cpus is not None and then.cpus > limits.cpus + _SLACK:
+            return f"{limits.owner}'s cap of {limits.cpus:g} CPUs"
+        return None
+
+
+def get(connection: sa.Connection, owner: str, *, lock: bool = False) -> Caps:
+    query = sa.select(caps).where(caps.c.owner == owner)
+    row = connection.execute(query.with_for_update() if lock else query).mappings().first()
+    return Caps(**row) if row else Caps(owner=owner)
+
+
+def every(connection: sa.Connection) -> list[Caps]:
+    return [Caps(**row) for row in connection.execute(sa.select(caps).order_by(caps.c.owner)).mappings()]
+
+
+def put(connection: sa.Connection, limits: Caps) -> None:
+    if limits == Caps(owner=limits.owner):
+        connection.execute(caps.delete().where(caps.c.owner == limits.owner))
+    else:
+        connection.execute(upsert(connection, caps, limits.model_dump()))
+
+
+def check_queue(connection: sa.Connection, limits: Caps) -> None:
+    owner, most = limits.owner, limits.queued_jobs
+    queued = sa.select(sa.func.count()).where(jobs.c.owner == owner, jobs.c.state == State.QUEUED)
+    if most is not None and connection.execute(queued).scalar_one() >= most:
+        raise QueueFull(f"{owner} has reached the cap of {most:,} queued jobs; wait for one to start, or cancel one")
+
+
+def allowances(connection: sa.Connection, launched: Mapping[str, tuple[str, Resources]]) -> dict[str, Allowance]:
+    """Of each owner with caps. `launched` has the owner and shape of jobs that may not have been claimed yet."""
+    return {limits.owner: _left(connection, limits, launched) for limits in every(connection)}
+
+
+def admits(connection: sa.Connection, job_id: str) -> bool:
+    query = sa.select(caps, jobs.c.shape).join_from(jobs, caps, jobs.c.owner == caps.c.owner).where(jobs.c.id == job_id)
+    row = connection.execute(query.with_for_update(of=caps)).mappings().first()
+    return row is None or not _left(connection, Caps(**row), {}).obstacle(Resources.model_validate_json(row["shape"]))
+
+
+def _left(connection: sa.Connection, limits: Caps, launched: Mapping[str, tuple[str, Resources]]) -> Allowance:
+    active = sa.select(jobs.c.id, jobs.c.shape).where(jobs.c.owner == limits.owner, jobs.c.state.in_(ACTIVE))
+    shapes = {row.id: Resources.model_validate_json(row.shape) for row in connection.execute(active)}
+    shapes |= {job_id: shape for job_id, (owner, shape) in launched.items() if owner == limits.owner}
+    return reduce(Allowance.taking, shapes.values(), Allowance(limits))

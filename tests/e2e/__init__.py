@@ -1,0 +1,1 @@
+"""A package, so that its services stop before the other tests begin."""

@@ -1,0 +1,53 @@
+"""Unpacks a user's zip, which may be built to escape its folder or to fill the disk."""
+
+import os
+import shutil
+import stat
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from muster.wire import limits
+from muster_workers.failures import BadInput, is_disk_full
+
+
+def unzip(archive: Path, name: str, folder: Path, on_file: Callable[[], None]) -> None:
+    """All members are checked before any is written."""
+    try:
+        with zipfile.ZipFile(archive) as zipped:
+            members = zipped.infolist()
+            if len(members) > limits.ARCHIVE_MEMBERS:
+                raise BadInput(f"{name} has more than the limit of {limits.ARCHIVE_MEMBERS:,} members")
+            if limits.expands_too_far(archive.stat().st_size, sum(member.file_size for member in members)):
+                raise BadInput(f"{name} {limits.EXPANSION_LIMIT}")
+            targets = [folder / _checked_path(member, name) for member in members]
+            for member, target in zip(members, targets, strict=True):
+                if not member.filename.endswith(("/", "\\")):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with zipped.open(member) as source, target.open("wb") as sink:
+                        shutil.copyfileobj(source, sink, 2**20)
+                    os.utime(target, (0, 0))  # so that every rank and attempt sees the same file
+                    on_file()
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        if is_disk_full(error):
+            raise
+        raise BadInput(f"{name} is not a zip that can be unpacked: {error}") from None
+
+
+def inner_path(text: str) -> PurePosixPath | None:
+    """The path, unless it leads out of the folder that it starts from."""
+    path = PurePosixPath(text.replace("\\", "/"))  # as some Windows tools write it
+    return None if path.is_absolute() or ".." in path.parts else path
+
+
+def _checked_path(member: zipfile.ZipInfo, name: str) -> PurePosixPath:
+    path, which = inner_path(member.filename), f"The member {member.filename!r:.200} of {name}"
+    if path is None:
+        raise BadInput(f"{which} leads out of the archive")
+    if stat.S_ISLNK(member.external_attr >> 16):
+        raise BadInput(f"{which} is a symbolic link; zip the file itself")
+    # zipfile holds only these two to the size that a member declares.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise BadInput(f"{which} is compressed with something other than deflate")
+    return path
