@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/digits/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

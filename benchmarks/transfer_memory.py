@@ -27,7 +27,7 @@ def largest_growth(service, action):
     def look():
         for process in service.processes():
             with suppress(psutil.Error):
-                resident, name = process.memory_info().rss, " ".join(process.cmdline())
+                resident, name = process.memory_info().rss, " ".join(process.cmdline()).strip()
                 key = process.pid, name if name.startswith("ray::") else Path(name.split(" -")[0]).name
                 growth[key] = max(growth[key], resident - start.setdefault(key, resident))
 

@@ -8,6 +8,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs two halves side by side: the tests of the shared services, and the rest."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        shares = {"_embedded", "s3_service", "either"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("shared" if shares else "rest"))
+
+
 # Fixtures import what they need, so that the GPU tests run where only torch is installed.
 
 

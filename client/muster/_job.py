@@ -214,7 +214,7 @@ class Job(Generic[R]):
             if reply.status_code != 206 or start >= int(reply.headers["Content-Range"].rpartition("/")[2]):
                 return
             if reply.history:  # S3 serves it, and takes a while to start each range
-                step = 8 * PIECE_BYTES
+                step = 16 * PIECE_BYTES
 
     def _update(self, method: str, path: str, **options: Any) -> Self:
         self.info = JobInfo.model_validate_json(self._transport.call(method, path, **options).content)

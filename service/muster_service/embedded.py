@@ -28,6 +28,7 @@ def isolate(home: Path) -> dict[str, str]:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # which would move with HOME
     os.environ |= {
         "HOME": str(ray_home),
+        "RAY_free_objects_batch_size": "1",  # bodies pass through the object store, which would free them once a second
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this has Ray use 127.0.0.1 on Linux too
     }

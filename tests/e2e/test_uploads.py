@@ -13,7 +13,7 @@ from tests.support.jobs import MODELS
 from tests.support.problems import problem
 from tests.support.site import png
 
-LARGE = random.Random(0).randbytes(20 * 2**20 + 7)  # three parts
+LARGE = random.Random(0).randbytes(10 * 2**20 + 7)  # three parts
 
 
 def describe(member, data, name="data.bin", sha256=None):
@@ -36,7 +36,7 @@ def test_an_upload_is_addressed_by_content_and_resumes(either, tmp_path):
     with pytest.raises(muster.BadRequest, match="no complete upload"):
         member.client.download(begun["uri"])
     assert send(member, begun["parts"][1], LARGE).is_success
-    assert [part["start"] for part in describe(member, LARGE).json()["parts"]] == [0, 16 * 2**20]
+    assert [part["start"] for part in describe(member, LARGE).json()["parts"]] == [0, 8 * 2**20]
 
     (tmp_path / "data.bin").write_bytes(LARGE)
     assert member.client.upload(tmp_path / "data.bin") == begun["uri"]
@@ -61,6 +61,8 @@ def test_wrong_bytes_are_refused_and_can_be_sent_again(either):
     assert send(member, part, b"right").is_success
     assert describe(member, b"right").json()["complete"]
     assert describe(member, b"").json()["complete"]
+    at_once = member.http.post("/v1/uploads?name=a", content=LARGE[: 5 * 2**20]).json()
+    assert (at_once["complete"], at_once["sha256"]) == (True, hashlib.sha256(LARGE[: 5 * 2**20]).hexdigest())
 
 
 def test_the_sdk_uploads_a_folder_of_code_and_a_table_with_its_images(either, tmp_path):

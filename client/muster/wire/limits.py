@@ -1,8 +1,10 @@
 """The limits on what users send. Each is far above real use, and docs/security.md lists them."""
 
 REQUEST_BYTES = 16 * 2**20
-PIECE_BYTES = 8 * 2**20
-"""The most of a file that passes through the API at once, since Ray Serve holds whole bodies in memory."""
+FILE_BODY_BYTES = 8 * 2**20
+"""The most of a file that passes through the API at once, since Ray Serve holds several copies of a body."""
+PIECE_BYTES = 4 * 2**20
+"""In which larger files move. Uploads are stored in pieces of this size."""
 NESTING = 32
 INLINE_URLS = 100_000
 WORKERS = 4096

@@ -1,7 +1,9 @@
 """The FastAPI app, and the Ray Serve deployment that runs it."""
 
 import asyncio
+import ctypes
 import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache, partial
@@ -20,6 +22,8 @@ from muster_service.scheduler.actor import ON_THE_HEAD_NODE
 from muster_service.settings import Deployment
 from muster_service.store.database import Database
 from muster_workers.storage import open_storage
+
+_M_MMAP_THRESHOLD = -3
 
 
 def create_app(deployment: Deployment) -> FastAPI:
@@ -59,6 +63,9 @@ class Api:
     def __init__(self, deployment: Deployment) -> None:
         os.environ.update(deployment.environment)
         self._deployment = deployment
+        if sys.platform == "linux":
+            # Or each thread that has carried a piece of a file keeps that much memory for good.
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
         if not deployment.settings.ray_address:
             embedded.keep_replica_on_loopback()
 

@@ -13,7 +13,7 @@ from fastapi.responses import PlainTextResponse, RedirectResponse, StreamingResp
 
 from muster.wire.base import suggestion
 from muster.wire.jobs import Artifact, ArtifactPage
-from muster.wire.limits import PIECE_BYTES
+from muster.wire.limits import FILE_BODY_BYTES
 from muster.wire.requests import refusal
 from muster_service.api.auth import JobId
 from muster_service.api.backend import NO_NUL, Uses
@@ -72,7 +72,7 @@ async def get_artifact(
     # S3 refuses any range of an empty object.
     if span and (url := await run_in_threadpool(backend.storage.presigned_url, stored.key, path.name)):
         return RedirectResponse(url)
-    if len(span) > PIECE_BYTES and backend.file_links:
+    if len(span) > FILE_BODY_BYTES and backend.file_links:
         return RedirectResponse(backend.file_links.url(http.base_url, stored.key))
     chunks = await run_in_threadpool(lambda: list(backend.storage.stream(stored.key, span.start, span.stop)))
     if sum(map(len, chunks)) != len(span):

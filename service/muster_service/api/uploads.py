@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from muster.wire.limits import PIECE_BYTES
+from muster.wire.limits import FILE_BODY_BYTES, PIECE_BYTES
 from muster.wire.requests import parse, refusal
 from muster.wire.uploads import SHA256_PATTERN, Part, UploadPage, UploadRequest, UploadStatus
 from muster_service.api import bodies, openapi
@@ -38,11 +38,11 @@ async def upload(
     name: Annotated[str | None, Query(description="With this, the body is the file itself, of up to 8 MiB.")] = None,
 ) -> UploadStatus:
     """Describe a file, PUT the `parts` in the reply, and repeat until it is 201 and `complete`."""
-    content = None
+    content = b""
     if name is None:
         request = parse(UploadRequest, await bodies.json_of(http, _IN_PARTS))
     else:
-        content = await bodies.bytes_of(http, PIECE_BYTES, _IN_PARTS)
+        content = await bodies.bytes_of(http, FILE_BODY_BYTES, _IN_PARTS)
         request = parse(
             UploadRequest, {"name": name, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
         )
@@ -83,7 +83,7 @@ async def delete_upload(sha256: Sha256, caller: Who, backend: Uses, owner: Owner
     await retention.delete_upload(backend.database, backend.storage, caller.narrowed(owner) or caller.owner, sha256)
 
 
-async def _take_stock(backend: Backend, owner: str, request: UploadRequest, content: bytes | None) -> UploadStatus:
+async def _take_stock(backend: Backend, owner: str, request: UploadRequest, content: bytes) -> UploadStatus:
     storage, database = backend.storage, backend.database
     pieces = Pieces(storage, owner, request.sha256)
     known = await database.read(uploads.find, owner, request.sha256)
@@ -91,8 +91,8 @@ async def _take_stock(backend: Backend, owner: str, request: UploadRequest, cont
         if known.complete:
             raise refusal("size", f"the file with this SHA-256 has {known.size:,} bytes")
         await run_in_threadpool(pieces.delete)
-    if content:
-        await run_in_threadpool(storage.put, pieces.key(0), content)
+    for number, span in enumerate(spans(len(content))):
+        await run_in_threadpool(storage.put, pieces.key(number), content[span.start : span.stop])
     missing = await run_in_threadpool(pieces.missing, request.size)
     if not missing and request.size <= _VERIFIED_AT_ONCE_BYTES and not (known and known.complete):
         try:
