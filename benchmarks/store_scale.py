@@ -28,7 +28,10 @@ def fill(database, size, one_queued_in):
     database.migrate()
     numbers = range(1, size + 1)
     fixed = {"blocked": False, "not_before": 0, "attempt": 0, "attempts_left": 3, "created_at": 0}
-    request, shapes = Submission(REQUEST, SHAPES[0], "a").request_row, [shape.model_dump_json() for shape in SHAPES]
+    request, shapes = (
+        Submission(REQUEST, submissions.written(REQUEST), SHAPES[0], "a").request_row,
+        [shape.model_dump_json() for shape in SHAPES],
+    )
     rows = {
         schema.jobs: [
             fixed
@@ -47,7 +50,12 @@ def fill(database, size, one_queued_in):
 
 
 def submit(connection):
-    submissions.add(connection, Submission(REQUEST, SHAPES[0], "a", idempotency=Idempotency(str(time.time_ns()), "")))
+    submissions.add(
+        connection,
+        Submission(
+            REQUEST, submissions.written(REQUEST), SHAPES[0], "a", idempotency=Idempotency(str(time.time_ns()), "")
+        ),
+    )
 
 
 def claim(connection):

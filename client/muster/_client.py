@@ -166,7 +166,8 @@ class Client:
         params = body["params"] if isinstance(body.get("params"), dict) else {}
         for name, prefix, path in list(local_paths(params)):
             if not is_readable_in_place(path, self._identity):
-                parcels.append(scratch.enter_context(parcel_of(path, with_images=name == "data")))
+                with_images = name == "data" and params.get("task") == "image-classification"
+                parcels.append(scratch.enter_context(parcel_of(path, with_images=with_images)))
                 params[name] = prefix + parcels[-1].uri
         return body, parcels
 

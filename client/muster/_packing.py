@@ -2,10 +2,13 @@
 
 import csv
 import gzip
+import io
 import json
 import os
+import re
 import shutil
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -13,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from muster.errors import MusterError
 from muster.wire import limits
 
+_JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
 _IMAGE_SUFFIXES = {
     ".avif",
     ".bmp",
@@ -76,14 +80,19 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 def _possible_cells(table: Path) -> Iterator[str]:
     """Under every separator: the real reader is on the cluster, and a wrong split merely names no file."""
-    content = table.read_bytes()
-    with suppress(OSError, EOFError):
-        content = gzip.decompress(content)
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    for line in text.splitlines():
-        for separator in filter(line.__contains__, ",\t;|"):
-            with suppress(csv.Error):
-                yield from next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    with table.open("rb") as raw:
+        gzipped = raw.read(2) == b"\x1f\x8b"
+    with gzip.open(table) if gzipped else table.open("rb") as file, suppress(OSError, EOFError, zlib.error):
+        head = file.read(4096)
+        file.seek(0)
+        if head.startswith(b"PAR1") or head[257:262] == b"ustar":
+            return
+        for line in io.TextIOWrapper(file, json.detect_encoding(head), errors="surrogateescape"):
+            if re.search("[\udc80-\udcff]", line):
+                line = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+            for quoted in _JSON_TEXT.findall(line):
+                with suppress(ValueError):
+                    yield json.loads(quoted)
+            for separator in filter(line.__contains__, ",\t;|"):
+                with suppress(csv.Error):
+                    yield from next(csv.reader([line], delimiter=separator, skipinitialspace=True))

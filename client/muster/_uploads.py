@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from muster._packing import files_under, images_named_in, pack
@@ -34,7 +35,11 @@ class Parcel:
 def is_readable_in_place(path: Path, identity: Identity) -> bool:
     if identity.file_system != file_system_id():
         return False
-    return identity.paths is None or any(path.resolve().is_relative_to(Path(root).resolve()) for root in identity.paths)
+    if identity.paths is None:
+        return True
+    roots = [Path(root).resolve() for root in identity.paths if root.startswith("/")]
+    links = (each for each in path.rglob("*") if each.is_symlink())  # as a hub snapshot's are
+    return all(any(map(each.resolve().is_relative_to, roots)) for each in chain([path], links))
 
 
 @contextmanager

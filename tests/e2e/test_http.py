@@ -43,6 +43,7 @@ def test_the_local_token_is_sent_to_no_other_server(service, site, monkeypatch):
         ("POST", "/v1/uploads?name=../x", b"x", 422, "without a folder"),
         ("POST", "/v1/uploads", json.dumps({"name": "x", "size": 2**40, "sha256": "0" * 64}), 422, "50 GiB"),
         ("POST", "/v1/tokens", b'{"owner": "a", "scopes": ["sumbit"]}', 422, "did you mean 'submit'?"),
+        ("POST", "/v1/tokens", b'{"owner": "admin"}', 422, "need the admin scope"),
         ("GET", "/v1/jobs?state=runing", None, 422, "did you mean 'running'?"),
         ("GET", "/v1/jobs?cursor=x", None, 422, "cursor"),
         ("GET", "/v1/jobs/x?wait=61", None, 422, "wait"),

@@ -139,7 +139,7 @@ def test_caps_bound_what_an_owner_runs_and_queues_and_nobody_else(service):
     member = service.member()
     assert service.cli("caps", "set", member.owner, "--cpus", 1, "--queued-jobs", 1).returncode == 0
     with pytest.raises(muster.BadRequest, match="cap of 1 CPUs"):
-        member.client.netcheck(workers=2)
+        member.client.netcheck(workers=2, cpus_per_worker=0.01)
     first = running(member.client.netcheck(**ENDLESS))
     assert first.resources.workers == 1
     second = member.client.submit(NETCHECK)

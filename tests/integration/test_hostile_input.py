@@ -120,6 +120,10 @@ def edit(file, **changes):
         ("config.json", {"text_config": {"_experts_implementation_internal": "somebody/kernel"}}, "which is code"),
         ("config.json", {"model_args": {"checkpoint_path": "{closed}"}}, "outside the places"),
         ("tokenizer_config.json", {"tokenizer_file": "{closed}"}, "outside the places"),
+        ("tokenizer_config.json", {"init_inputs": ["{closed}"]}, "outside the places"),
+        ("tokenizer_config.json", {"tokenizer_class": "Trainer"}, "is no tokenizer_class"),
+        ("preprocessor_config.json", {"repo_path": "/", "class_info_file": "x"}, "outside the places"),
+        ("config.json", {"architecture": "LOCAL-DIR:/x"}, "from elsewhere"),
         ("model.safetensors.index.json", {"weight_map": {"a": "../../closed"}}, "outside the places"),
     ],
 )
@@ -133,12 +137,13 @@ def test_a_models_settings_neither_load_code_nor_open_other_files(ranks, tmp_pat
 def test_a_model_folder_may_be_uploaded_but_may_not_link_out(ranks, tmp_path, bert):
     folder, params = bert
     edit(folder / "tokenizer_config.json", special_tokens_map_file="/home/author/.cache/gone")
+    (folder / "log.json").write_text("{}\n{}\n")
     in_place = ranks.succeed("evaluate", **params).result
     (folder / "model.safetensors").rename(tmp_path / "closed")
     (folder / "model.safetensors").symlink_to(tmp_path / "closed")
     assert "outside the places" in ranks.refuse("evaluate", **params)
     pack(files_under(folder), tmp_path / "bert.zip", folder)
-    params["model"] = f"hf:{uploaded(ranks, (tmp_path / 'bert.zip').read_bytes(), 'bert')}/"
+    params["model"] = f"hf:{uploaded(ranks, (tmp_path / 'bert.zip').read_bytes(), 'bert.zip')}"
     assert ranks.succeed("evaluate", **params).result["predictions_sha256"] == in_place["predictions_sha256"]
 
 
@@ -189,6 +194,11 @@ def test_an_artifact_that_the_store_has_changed_is_not_used(ranks, site):
     download = ranks.succeed("download", manifest=site.add("m.csv", f"url,label\n{site.add('a', png(0))},0".encode()))
     open_storage(ranks.store).put(download.artifacts["00000.parquet"].key, b"rot")
     assert "no longer has the SHA-256" in ranks.refuse("evaluate", "storage", **CNN, data=download.result["dataset"])
+
+
+def test_an_input_that_is_too_large_is_not_fetched(ranks, site):
+    huge = site.add("urls.txt", lambda handler: handler.reply(200, Content_Length=2**40))
+    assert "limit of 51,200 MiB" in ranks.refuse("download", manifest=huge)
 
 
 def test_gzip_bombs_are_refused(ranks, site):

@@ -38,7 +38,10 @@ class Store:
     def add(self, workers=1, idempotency=None, kind="netcheck", owner="a", **fields):
         request = parse_job({"kind": kind, "params": {}} | fields)
         resources = Resources(workers=workers, cpus_per_worker=1, gpus_per_worker=0)
-        return self.do(submissions.add, Submission(request, resources, owner, idempotency=idempotency)).id
+        return self.do(
+            submissions.add,
+            Submission(request, submissions.written(request), resources, owner, idempotency=idempotency),
+        ).id
 
     def get(self, job_id):
         return self.do(records.get, job_id)
@@ -317,11 +320,11 @@ def test_a_requests_secrets_are_read_only_to_run_it(store):
 
 
 def test_a_page_of_huge_requests_ends_early_and_loses_none(store):
-    ids = [store.add(kind="download", params={"urls": ["x" * 5_000_000]}) for _ in range(3)]
+    ids = [store.add(kind="download", params={"urls": ["x" * 5000] * 1000}) for _ in range(3)]
     first = store.do(records.page, limit=10)
     second = store.do(records.page, limit=10, cursor=int(first.next_cursor))
     assert [[job.id for job in page.jobs] for page in (first, second)] == [[ids[2], ids[1]], [ids[0]]]
-    assert len(second.jobs[0].params["urls"][0]) == 5_000_000
+    assert second.jobs[0].params["urls"] == ["x" * 5000] * 1000
 
 
 def test_retention_removes_an_upload_once_no_job_needs_it(store, tmp_path):

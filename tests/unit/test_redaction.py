@@ -18,6 +18,10 @@ from muster_service.store.tokens import new_secret
         ("see 'http://h/a?w=64&sig=ab', then", "see 'http://h/a?w=64&sig=***', then"),
         ("http://h/a?oh=0123456789abcdef#access_token=x", "http://h/a?oh=***#access_token=***"),
         ("http://archive/2020/https://me:pw@h/a", "http://archive/2020/https://me:***@h/a"),
+        ("http://a/,http://me:pw@b/,http://c/", "http://a/,http://me:***@b/,http://c/"),
+        ("http://h/a;jsessionid=12ab", "http://h/a;jsessionid=***"),
+        ("https://h:8443?mail=a@b&author=smith", None),
+        ("s3://b/run#2-final-validation-set.csv", None),
         ("https://host:8000/@me/a.png?page=2", None),
         ("http://[::1]:80/me@home", None),
         ("mail me@example.org? #1", None),
@@ -33,6 +37,10 @@ def test_what_is_shown_does_not_depend_on_the_secret(secret, around, name):
         return redact(f"{around} https://me:{value}@host/a?{name}={value}&n=1 {new_secret()}")
 
     assert shown(quote(secret + "x", safe="")) == shown("another")
+
+
+def test_a_space_does_not_end_a_url_that_stands_alone():
+    assert redact_json(["https://me:p w@h/my file?sig=abc"]) == ["https://me:***@h/my file?sig=***"]
 
 
 def test_a_requests_secrets_are_known_again_outside_their_urls():

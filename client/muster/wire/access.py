@@ -7,11 +7,14 @@ from contextlib import suppress
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from muster.wire.base import Line, Reply, Request
+
+ADMIN = "admin"
+"""The owner of `MUSTER_TOKEN`'s jobs."""
 
 OWNER_PATTERN = r"^[a-z0-9][a-z0-9_.@-]{0,62}$"  # it names a folder, also where case is ignored
 
@@ -31,6 +34,12 @@ class TokenRequest(Request):
     scopes: list[Scope] = Field([Scope.READ, Scope.SUBMIT], min_length=1, max_length=16)
     name: Line | None = None
     """What the token is for."""
+
+    @model_validator(mode="after")
+    def _leaves_the_operators_jobs_alone(self) -> Self:
+        if self.owner == ADMIN and Scope.ADMIN not in self.scopes:
+            raise ValueError(f"the owner {ADMIN!r} has MUSTER_TOKEN's jobs, so its tokens need the admin scope")
+        return self
 
 
 class TokenInfo(Reply):

@@ -1,6 +1,6 @@
 """`download`: fetch a list of URLs into WebDataset shards."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -12,7 +12,9 @@ from muster.wire.uris import Uri
 class DownloadParams(Params):
     manifest: Uri | None = None
     """A text file with a URL on each line, or a table with a column of them."""
-    urls: list[str] | None = Field(None, min_length=1, max_length=limits.INLINE_URLS)
+    urls: list[Annotated[str, Field(max_length=limits.URL_CHARACTERS)]] | None = Field(
+        None, min_length=1, max_length=limits.INLINE_URLS
+    )
     shard_size: int = Field(1000, ge=1, le=1_000_000)
     """Rows in each shard."""
     url_column: Line | None = None

@@ -7,8 +7,12 @@ PIECE_BYTES = 4 * 2**20
 """In which larger files move. Uploads are stored in pieces of this size."""
 NESTING = 32
 INLINE_URLS = 100_000
+URL_CHARACTERS = 8192
+MODEL_ARGS_BYTES = 2**20
 WORKERS = 4096
 UPLOAD_BYTES = 50 * 2**30
+FETCHED_INPUT_BYTES = UPLOAD_BYTES
+"""Of a manifest, table, weights or code that come over HTTP."""
 ARCHIVE_MEMBERS = 1_000_000
 SAMPLE_BYTES = 256 * 2**20
 IMAGE_PIXELS = 2**27

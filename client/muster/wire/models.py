@@ -1,10 +1,12 @@
 """How a job names its model."""
 
+import json
 import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
+from muster.wire import limits
 from muster.wire.base import Line, Params, printable, suggestion
 from muster.wire.uris import Uri, checked_uri, scheme_of
 
@@ -64,6 +66,13 @@ class ModelParams(Params):
         if source == "hf" and _is_place(name) and scheme_of(checked_uri(name)) not in ("", "file", "upload"):
             raise ValueError("an hf: model is a hub repository, a folder on the cluster, or an uploaded folder")
         return model
+
+    @field_validator("model_args", mode="before")
+    @classmethod
+    def _is_small(cls, arguments: object) -> object:
+        if len(json.dumps(arguments)) > limits.MODEL_ARGS_BYTES:
+            raise ValueError(f"is over the limit of {limits.MODEL_ARGS_BYTES >> 20} MiB")
+        return arguments
 
     @field_validator("revision")
     @classmethod

@@ -7,13 +7,16 @@ from urllib.parse import unquote
 
 HIDDEN = "***"
 
-_URL = re.compile(r"(?<=://)[^\s<>\"]+")
-_LOGIN = re.compile(r"[^/]+(?=@)|[^/:\[]*:(?!\d*/)[^@]+(?=@)")  # the second, for a password with a bare slash
+_URL = re.compile(r"(?<!s3://)(?<!job://)(?<!file://)(?<!upload://)(?<=://)[^\s<>\"]+")  # those four name files
+_WHOLE_URL = re.compile(r"(?i)\s*https?://(.+)", re.DOTALL)
+# Its second form is for a password with a bare /, ? or #.
+_LOGIN = re.compile(r"[^/?#]+(?=@)|[^/?#:\[]*:(?!\d+[/?#])[^@]+(?=@)")
+_SESSION = re.compile(r"(?i)(?<=;jsessionid=)[^/;]+")
 _QUERY_PART = re.compile(r"(?<=[?&;#])([^?&;#=]*=)?([^?&;#]+)")
-_SECRET_NAME = re.compile(r"sig|token|key|secret|pass|pwd|auth|cred|mac|session|jwt|code", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(?i)sig|token|key|secret|pass|pwd|auth(?!or=)|cred|mac|session|jwt|code")
 _LONGEST_PLAIN_VALUE = 15  # a longer one may be a signature under any name
 _SHORTEST_LITERAL = 6  # hiding every "1" or "true" would make a log useless
-_MAY_HOLD_SECRET = re.compile(r"[@?#]|mst_")
+_MAY_HOLD_SECRET = re.compile(r"[@?#;]|mst_")
 _MUSTER_TOKEN = re.compile(r"mst_[\w-]{43}")
 
 
@@ -22,6 +25,13 @@ def redact(text: str) -> str:
     if not _MAY_HOLD_SECRET.search(text):
         return text
     return _URL.sub(lambda url: _hide_in_url(url[0], []), _MUSTER_TOKEN.sub(HIDDEN, text))
+
+
+def redact_uri(text: str) -> str:
+    """Like `redact`, for a text that may be one URL, which a space then does not end."""
+    if _MAY_HOLD_SECRET.search(text) and (whole := _WHOLE_URL.match(text)):
+        text = text[: whole.start(1)] + _hide_in_url(whole[1], [])
+    return redact(text)
 
 
 def redact_json(value: Any) -> Any:
@@ -33,7 +43,7 @@ def redact_json(value: Any) -> Any:
         }
     if isinstance(value, list):
         return list(map(redact_json, value))
-    return redact(value) if isinstance(value, str) else value
+    return redact_uri(value) if isinstance(value, str) else value
 
 
 def secrets_in(value: Any) -> Iterator[str]:
@@ -46,7 +56,7 @@ def secrets_in(value: Any) -> Iterator[str]:
             yield from secrets_in(item)
     elif isinstance(value, str) and _MAY_HOLD_SECRET.search(value):
         found: list[str] = []
-        for url in _URL.findall(value):
+        for url in [whole[1]] if (whole := _WHOLE_URL.match(value)) else _URL.findall(value):
             _hide_in_url(url, found)
         yield from (*found, *map(unquote, found))
 
@@ -55,8 +65,12 @@ class Redactor:
     """Like `redact`, and hides these secrets wherever they stand."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets: list[str] = []
+        self.learn(secrets)
+
+    def learn(self, secrets: Iterable[str]) -> None:
         lines = {line for secret in secrets for line in secret.splitlines() if len(line) >= _SHORTEST_LITERAL}
-        self._secrets = sorted(lines, key=len, reverse=True)
+        self._secrets = sorted({*self._secrets, *lines}, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
@@ -78,12 +92,13 @@ def _hide_in_url(url: str, found: list[str]) -> str:
         found.append(value)
         return name + HIDDEN + part[2][len(value) :]
 
-    if login := _LOGIN.match(url):
+    def without_login(text: str) -> str:
+        if not (login := _LOGIN.match(text)):
+            return text
         user, colon, password = login[0].partition(":")
         found.append(password or user)
-        url = (user + colon if password else "") + HIDDEN + url[login.end() :]
-    place, mark, query = re.split(r"([?#]|$)", url, maxsplit=1)
-    # A URL may hold another, as a proxy's or a web archive's do.
-    outer, separator, inner = place.rpartition("://")
-    place = outer + separator + _hide_in_url(inner, found) if separator else place
-    return place + _QUERY_PART.sub(hide, mark + query)
+        return (user + colon if password else "") + HIDDEN + text[login.end() :]
+
+    # A URL may hold others, as a proxy's or a web archive's do.
+    place, mark, query = re.split(r"([?#]|$)", "://".join(map(without_login, url.split("://"))), maxsplit=1)
+    return _SESSION.sub(HIDDEN, place) + _QUERY_PART.sub(hide, mark + query)

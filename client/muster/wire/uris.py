@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field
 
+from muster.wire import limits
 from muster.wire.base import suggestion
 
 _SCHEMES = ("file", "http", "https", "job", "s3", "upload")
@@ -64,6 +65,8 @@ def checked_uri(uri: str) -> str:
     elif scheme == "file":
         if urlsplit(uri).netloc not in ("", "localhost"):
             raise ValueError("a file URI needs an absolute path, as in file:///data/urls.csv")
+        if "?" in uri or "#" in uri:
+            raise ValueError("in a file URI, write ? as %3F and # as %23")
     elif scheme == "upload":
         if not upload_reference(uri):
             raise ValueError("write upload://SHA256/NAME, as `POST /v1/uploads` gives it")
@@ -72,4 +75,4 @@ def checked_uri(uri: str) -> str:
     return uri
 
 
-Uri = Annotated[str, Field(min_length=1, max_length=8192), AfterValidator(checked_uri)]
+Uri = Annotated[str, Field(min_length=1, max_length=limits.URL_CHARACTERS), AfterValidator(checked_uri)]

@@ -9,14 +9,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Send
 from starlette.types import Scope as Connection
 
-from muster.wire.access import OWNER_PATTERN, Scope
+from muster.wire.access import ADMIN, OWNER_PATTERN, Scope
 from muster_service.api.backend import NO_NUL, Uses
 from muster_service.api.problems import reply_to
 from muster_service.store import records, tokens
 from muster_service.store.database import Database, DatabaseUnavailable
-
-ADMIN = "admin"
-"""The owner of `MUSTER_TOKEN`'s jobs."""
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from fastapi.concurrency import run_in_threadpool
 from muster.wire.access import Scope
 from muster.wire.base import Params
 from muster.wire.jobs import JobInfo, State
-from muster.wire.requests import JobRequest, RetryRequest, parse, parse_job
+from muster.wire.requests import RetryRequest, parse, parse_job
 from muster_service.api import bodies, openapi
 from muster_service.api.auth import Caller, JobId, Who
 from muster_service.api.backend import NO_NUL, Backend, Uses
 from muster_service.api.sizing import choose_resources
 from muster_service.store import caps, records, submissions
 from muster_service.store.errors import WrongState
-from muster_service.store.submissions import Idempotency, Submission
+from muster_service.store.submissions import Idempotency, Submission, written
 from muster_workers.confinement import Confinement, OutOfBounds
 from muster_workers.gang.packing import misfit
 
@@ -33,11 +33,11 @@ async def submit(
 ) -> JobInfo:
     """Queue a job. A dry run answers 200 with the job that would be made, and stores nothing."""
     body = await bodies.json_of(http)
-    submission = await _submission(backend, caller, parse_job(body), caller.owner, confined=not caller.is_admin)
+    submission = await _submission(backend, caller, body, caller.owner, confined=not caller.is_admin, key=key)
     if dry_run:
         response.status_code = 200
         return await backend.database.read(submissions.rehearse, submission)
-    return await _queue(backend, replace(submission, idempotency=_idempotency(key, body)), response)
+    return await _queue(backend, submission, response)
 
 
 @router.post("/jobs/{id}/retry", status_code=201, openapi_extra=openapi.json_body(RetryRequest, required=False))
@@ -56,21 +56,28 @@ async def retry(
     }
     # An admin who retries somebody's job must not lend it their own reach.
     confined = old["confined"] or not caller.is_admin
-    submission = await _submission(backend, caller, parse_job(request), old["owner"], confined=confined)
+    submission = await _submission(backend, caller, request, old["owner"], confined=confined)
     lineage, idempotency = [job_id, *old["earlier_jobs"]], _idempotency(key, [job_id, body])
     return await _queue(backend, replace(submission, earlier_jobs=lineage, idempotency=idempotency), response)
 
 
 async def _submission(
-    backend: Backend, caller: Caller, request: JobRequest[Params], owner: str, *, confined: bool
+    backend: Backend, caller: Caller, body: object, owner: str, *, confined: bool, key: str | None = None
 ) -> Submission:
-    if request.params.runs_user_code():
-        caller.require(Scope.CODE, "A job that runs a user's code")
-    if confined:
-        await run_in_threadpool(_check_paths, request.params, backend.settings.confinement(owner))
     nodes, limits = await backend.scheduler.nodes(), await backend.database.read(caps.get, owner)
-    resources = choose_resources(request.params, request.resources, nodes, limits)
-    return Submission(request, resources, owner, confined, misfit(resources, nodes) or submissions.IN_LINE)
+
+    def examine() -> Submission:
+        request = parse_job(body)
+        if request.params.runs_user_code():
+            caller.require(Scope.CODE, "A job that runs a user's code")
+        if confined:
+            _check_paths(request.params, backend.settings.confinement(owner))
+        resources = choose_resources(request.params, request.resources, nodes, limits)
+        reason = misfit(resources, nodes) or submissions.IN_LINE
+        return Submission(request, written(request), resources, owner, confined, reason, [], _idempotency(key, body))
+
+    # A large request takes seconds, which neither the event loop nor a transaction can spare.
+    return await run_in_threadpool(examine)
 
 
 def _check_paths(params: Params, confinement: Confinement) -> None:

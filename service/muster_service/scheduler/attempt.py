@@ -10,9 +10,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+from muster.wire.base import Params
 from muster.wire.jobs import ErrorCode
 from muster.wire.redaction import Redactor, redact_json, secrets_in
-from muster.wire.requests import parse_job
+from muster.wire.requests import JobRequest, parse_job
 from muster_service.settings import Settings
 from muster_service.store import attempts
 from muster_service.store.attempts import Claim
@@ -42,7 +43,7 @@ class Attempt:
         self._database = database
         self._settings = settings
         self._supervisor = Supervisor(gang)
-        self._redact = Redactor([*secrets, *islice(secrets_in(claim.request), _MOST_SECRETS)])
+        self._redact = Redactor(secrets)
         self._leaves_state = True
         """Whether the job may have changed its ranks' processes, as a user's code may."""
         self._writing_logs = asyncio.Lock()
@@ -72,7 +73,7 @@ class Attempt:
 
     async def _work(self) -> Outcome:
         try:
-            request = parse_job(self._claim.request)
+            request = await asyncio.to_thread(self._read_request)
             sources = (
                 await _persist(lambda: self._database.read(attempts.sources, request)) if request.sources() else {}
             )
@@ -98,6 +99,11 @@ class Attempt:
             bug = as_job_error(error)
             _log.error("Job %s hit a bug in Muster:\n%s", self._claim.job_id, self._redact(bug.traceback or ""))
             return Outcome(error=bug)
+
+    def _read_request(self) -> JobRequest[Params]:
+        """Slow for a large one."""
+        self._redact.learn(islice(secrets_in(self._claim.request), _MOST_SECRETS))
+        return parse_job(self._claim.request)
 
     async def _keep_lease(self) -> None:
         """Returns once the job is no longer this attempt's. An unreachable database does not stop the work."""

@@ -12,7 +12,7 @@ from muster_service.store.database import upsert
 from muster_service.store.errors import QueueFull
 from muster_service.store.schema import ACTIVE, caps, jobs
 
-_SLACK = 1e-6  # 3 x 0.1 CPUs is within a cap of 0.3
+_SLACK = 1e-6  # 3 x 1.1 CPUs is within a cap of 3.3
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Allowance:
     gpus: int = 0
 
     def taking(self, shape: Resources) -> "Allowance":
-        cpus, gpus = shape.workers * shape.cpus_per_worker, shape.workers * shape.gpus_per_worker
+        # However little a rank reserves, it runs a whole thread.
+        cpus, gpus = shape.workers * max(shape.cpus_per_worker, 1), shape.workers * shape.gpus_per_worker
         return Allowance(self.caps, self.cpus + cpus, self.gpus + gpus)
 
     def obstacle(self, shape: Resources) -> str | None:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -28,6 +27,7 @@ class Idempotency(NamedTuple):
 @dataclass(frozen=True)
 class Submission:
     request: JobRequest[Params]
+    written: dict[str, Any]
     resources: Resources
     owner: str
     confined: bool = True
@@ -36,20 +36,25 @@ class Submission:
     earlier_jobs: list[str] = field(default_factory=list)
     idempotency: Idempotency | None = None
 
-    @cached_property
+    @property
     def request_row(self) -> dict[str, Any]:
-        # With its defaults written out, so that a later release's defaults do not change a stored job.
-        whole = self.request.model_dump(mode="json")
-        shown = redact_json(whole)
-        return {
-            "request": shown,
-            "request_bytes": len(json.dumps(shown)),
-            "secret_request": None if whole == shown else whole,
+        return self.written | {
             "confined": self.confined,
             "earlier_jobs": self.earlier_jobs,
             "idempotency_key": self.idempotency and f"{self.owner}:{self.idempotency.key}",
             "body_sha256": self.idempotency and self.idempotency.body_sha256,
         }
+
+
+def written(request: JobRequest[Params]) -> dict[str, Any]:
+    """The request's columns. Its defaults are written out, so that a later release's do not change a stored job."""
+    whole = request.model_dump(mode="json")
+    shown = redact_json(whole)
+    return {
+        "request": shown,
+        "request_bytes": len(json.dumps(shown)),
+        "secret_request": None if whole == shown else whole,
+    }
 
 
 def add(connection: sa.Connection, submission: Submission) -> JobInfo:
@@ -93,7 +98,7 @@ def _insert(connection: sa.Connection, submission: Submission) -> JobInfo:
     for sha256 in sorted(set(submission.request.uploads())):
         if not uploads.attach(connection, submission.owner, sha256, job["seq"]):
             raise refusal("params", f"{submission.owner} has no complete upload {sha256}")
-    if labels := request["request"]["labels"]:
+    if labels := submission.request.labels:
         connection.execute(schema.labels.insert(), [of_job | {"key": k, "value": v} for k, v in labels.items()])
     if parents:
         connection.execute(schema.dependencies.insert(), [of_job | {"parent": parent.seq} for parent in parents])

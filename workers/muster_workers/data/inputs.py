@@ -9,8 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
+from muster.wire import limits
 from muster.wire.base import suggestion
-from muster.wire.redaction import redact
+from muster.wire.redaction import redact_uri
 from muster.wire.uris import UploadReference, job_reference, local_path, scheme_of, upload_reference
 from muster_workers.assignment import Artifacts, Assignment
 from muster_workers.data.archives import inner_path, unzip
@@ -60,7 +61,7 @@ class Inputs:
     def file(self, uri: str) -> Path:
         path = self._on_node(uri)
         if not stat.S_ISREG(_mode(path, uri)):  # a pipe or a device might never end
-            raise BadInput(f"{redact(uri)} is not a file")
+            raise BadInput(f"{redact_uri(uri)} is not a file")
         return path
 
     def file_or_folder(self, uri: str) -> Path:
@@ -92,7 +93,7 @@ class Inputs:
             case "" | "file" | "upload":
                 chunks = _file_chunks(self.file(uri), uri)
             case scheme:
-                raise BadInput(f"Cannot read {redact(uri)}: Muster knows no {scheme}:// URIs")
+                raise BadInput(f"Cannot read {redact_uri(uri)}: Muster knows no {scheme}:// URIs")
         return self._metered(chunks)
 
     def _metered(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -125,9 +126,11 @@ class Inputs:
         return file if upload.member is None else self.unzipped(file, upload.name) / member
 
     def _http_chunks(self, url: str) -> Iterator[bytes]:
-        for body in self.fetcher.fetch_all([url], timeout_s=None):
+        from muster_workers.net.fetcher import Terms
+
+        for body in self.fetcher.fetch_all([url], Terms(most_bytes=limits.FETCHED_INPUT_BYTES)):
             if isinstance(body, Exception):
-                raise BadInput(f"Cannot fetch {redact(url)}: {body}")
+                raise BadInput(f"Cannot fetch {redact_uri(url)}: {body}")
             while chunk := body.file.read(CHUNK_BYTES):
                 yield chunk
 

@@ -106,8 +106,9 @@ class HuggingFace(ModelSource):
 
     @cached_property
     def _own_folder(self) -> Path:
-        self.inputs.file(f"{self.name.rstrip('/')}/config.json")
-        return self.inputs.file_or_folder(self.name)
+        folder = self.name.rstrip("/") + "/"  # which also opens an uploaded zip
+        self.inputs.file(f"{folder}config.json")
+        return self.inputs.file_or_folder(folder)
 
     def _folder(self, revision: str | None, patterns: list[str]) -> Path:
         return self._own_folder if self.params.model_folder else hub_folder(self.name, revision, patterns)

@@ -10,25 +10,44 @@ from typing import Any
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, blame
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json")
-_NAMES_A_PLACE = re.compile(r"file|path|dir|folder|weight|backbone|architecture|vocab|merges|model$")
+_READ_BY_LOADERS = re.compile(
+    r"((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config(\..*)?\.json|special_tokens_map\.json|.*\.index\.json"
+)
+_NAMES_A_FOLDER = re.compile(r"path|dir|folder|repo|backbone|pretrained|_model$|init_inputs")
 _ONLY_A_NOTE = ("_name_or_path", "name_or_path")
+# transformers calls whatever it exports under these names.
+_CLASS_ENDINGS = {
+    "tokenizer_class": r"Tokenizer(Fast)?|Backend",
+    "image_processor_type": r"Processor(Fast|Pil)?",
+    "feature_extractor_type": r"Extractor|Processor",
+}
 
 
 def vet(folder: Path, overrides: dict[str, Any], inputs: Inputs) -> None:
     """For a model whose own code is not trusted."""
     documents = {"`model_args`": overrides}
-    for file in folder.glob("*.json"):
-        if file.name not in _VOCABULARIES:
+    for file in folder.iterdir():
+        if _READ_BY_LOADERS.fullmatch(file.name):
             with blame(BadInput, f"The model's {file.name} is not JSON"):
                 documents[file.name] = json.loads(file.read_bytes())
     for origin, document in documents.items():
         for keys, text in _texts(document):
-            if "/" in text and any(key.endswith(("_implementation", "_implementation_internal")) for key in keys):
-                raise BadInput(f"{origin} names the kernel {text!r:.200}, which is code; it needs `trust_remote_code`")
-            if any(_NAMES_A_PLACE.search(key) and key not in _ONLY_A_NOTE for key in keys):
-                for path in _outside(folder, text.removeprefix("local-dir:")):
+            if danger := _danger(keys, text):
+                raise BadInput(f"{origin} names {text!r:.200}, {danger}; that needs `trust_remote_code`")
+            if keys and keys[-1] not in _ONLY_A_NOTE:
+                for path in _outside(folder, text, folders_too=any(map(_NAMES_A_FOLDER.search, keys))):
                     inputs.check(str(path))
+
+
+def _danger(keys: tuple[str, ...], text: str) -> str | None:
+    last = keys[-1] if keys else ""
+    if "/" in text and any(key.endswith(("_implementation", "_implementation_internal")) for key in keys):
+        return "a kernel, which is code"
+    if ":" in text and last in ("architecture", "backbone"):
+        return "which timm would load from elsewhere"
+    if last in _CLASS_ENDINGS and not re.search(f"({_CLASS_ENDINGS[last]})$", text):
+        return f"which is no {last}"
+    return None
 
 
 def _texts(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -42,9 +61,9 @@ def _texts(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
         yield keys, value
 
 
-def _outside(folder: Path, text: str) -> Iterator[Path]:
+def _outside(folder: Path, text: str, *, folders_too: bool) -> Iterator[Path]:
     """What the text might open beyond the folder. Many real models name their author's paths, which lead nowhere."""
     for path in (folder / text, Path(text).absolute()):
         inside = path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts
-        if not inside and any(map(os.path.isfile, (path, path / "config.json"))):
+        if not inside and (os.path.exists if folders_too else os.path.isfile)(path):
             yield path

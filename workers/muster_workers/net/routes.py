@@ -23,13 +23,13 @@ class Routes:
         await self._direct.close()
         await self._to_proxy.close()
 
-    async def get(self, url: URL) -> aiohttp.ClientResponse:
+    async def get(self, url: URL, headers: dict[str, str]) -> aiohttp.ClientResponse:
         """One request; a redirect is not followed."""
         proxy = self._proxies.get(url.scheme)
         if not proxy or proxy_bypass(url.host_port_subcomponent or ""):
-            return await self._direct.get(url, allow_redirects=False)
+            return await self._direct.get(url, headers=headers, allow_redirects=False)
         await self._guard.check_host(url.raw_host or "")
-        return await self._to_proxy.get(url, allow_redirects=False, proxy=proxy)
+        return await self._to_proxy.get(url, headers=headers, allow_redirects=False, proxy=proxy)
 
 
 def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:

@@ -17,6 +17,7 @@ from muster_workers.kinds.download.manifest import read_manifest
 from muster_workers.kinds.download.shard_writer import ShardWriter
 from muster_workers.kinds.units import Partial, Plan, Unit, UnitKind
 from muster_workers.net.errors import is_transient
+from muster_workers.net.fetcher import Terms
 
 
 class ShardCounts(Partial):
@@ -82,7 +83,7 @@ class Download(UnitKind[DownloadParams, Plan, ShardCounts]):
 
     def _write_tar(self, name: str, unit: Unit, rows: pa.Table) -> list[dict[str, Any]]:
         fetcher = self.context.inputs.fetcher
-        bodies = fetcher.fetch_all(rows["url"].to_pylist(), timeout_s=self.params.request_timeout_s)
+        bodies = fetcher.fetch_all(rows["url"].to_pylist(), Terms(timeout_s=self.params.request_timeout_s))
         with (
             self.context.write_artifact(name) as upload,
             tarfile.TarFile(fileobj=cast(IO[bytes], upload), mode="w", copybufsize=2**20) as tar,

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from muster.wire.download import DownloadParams
-from muster.wire.redaction import redact
+from muster.wire.redaction import redact_uri
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.shards import OWN_COLUMNS
 from muster_workers.data.tables import Column, Table, plain_name, unquoted
@@ -27,7 +27,7 @@ class Manifest(NamedTuple):
 def read_manifest(params: DownloadParams, inputs: Inputs) -> Manifest:
     if params.manifest is None:
         return Manifest(["url"], ([url.strip()] for url in params.urls or []))
-    return read_manifest_file(TextFile(inputs.file(params.manifest), redact(params.manifest)), params.url_column)
+    return read_manifest_file(TextFile(inputs.file(params.manifest), redact_uri(params.manifest)), params.url_column)
 
 
 def read_manifest_file(file: TextFile, url_column: str | None) -> Manifest:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from muster.wire.evaluate import EvaluateParams, EvaluateResult
-from muster.wire.redaction import redact
+from muster.wire.redaction import redact_uri
 from muster_workers.context import RankContext
 from muster_workers.data.parquet import from_parquet, to_parquet
 from muster_workers.failures import BadInput, blame
@@ -80,7 +80,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         rows = noting_labels(islice(dataset.samples(), self.params.limit))
         units = self.cut(rows, samples.SCHEMA, self.params.batch_size * _BATCHES_IN_A_UNIT)
         if not units:
-            raise BadInput(f"{redact(self.params.data)} has no samples")
+            raise BadInput(f"{redact_uri(self.params.data)} has no samples")
         return EvaluatePlan(
             units=units,
             revision=self._source.pin(with_weights=self._checkpoint is None),
@@ -164,7 +164,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         if count > self.params.max_skipped:
             _, name, reason = skipped[-1]
             raise BadInput(
-                f"Cannot score the sample {name} of {redact(self.params.data)}: {reason}. To leave out "
+                f"Cannot score the sample {name} of {redact_uri(self.params.data)}: {reason}. To leave out "
                 f"unreadable samples, raise `max_skipped` (now {self.params.max_skipped})"
             )
 
@@ -184,7 +184,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
         uri = self.params.weights
-        return Checkpoint(self.context.inputs.file(uri), redact(uri)) if uri else None
+        return Checkpoint(self.context.inputs.file(uri), redact_uri(uri)) if uri else None
 
     @cached_property
     def _weights_sha256(self) -> str | None:
@@ -211,7 +211,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
 
     def _load(self, plan: EvaluatePlan) -> Classifier:
         if self._weights_sha256 != plan.weights_sha256:
-            raise BadInput(f"{redact(self.params.weights or '')} changed while the job ran; retry it")
+            raise BadInput(f"{redact_uri(self.params.weights or '')} changed while the job ran; retry it")
         with blame(self._source.failure, f"Cannot load {self.params.model}"):
             model = self._source.classifier(self.params.task, plan.revision, self._checkpoint)
             model.move(self.context.group.device, getattr(torch, self.params.dtype))

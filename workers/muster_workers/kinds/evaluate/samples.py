@@ -9,7 +9,7 @@ from urllib.parse import quote, urljoin
 import pyarrow as pa
 
 from muster.wire.evaluate import EvaluateParams
-from muster.wire.redaction import redact
+from muster.wire.redaction import redact_uri
 from muster.wire.uris import job_reference, local_path, scheme_of
 from muster_workers.data import shards
 from muster_workers.data.inputs import Inputs
@@ -66,7 +66,7 @@ class Dataset:
 
     def _in_table(self) -> Iterator[Sample]:
         data = self._params.data
-        file = TextFile(self._inputs.file(data), redact(data))
+        file = TextFile(self._inputs.file(data), redact_uri(data))
         table = Table(file, [self._input, self._label])
         input_place, label_place = self._places(table.columns, file.name)
         for line, cells in table.rows():
@@ -75,7 +75,7 @@ class Dataset:
                 yield Sample(name, label, text=content)
             elif content.strip():
                 uri = _beside(data, content.strip())
-                yield Sample(f"{name} ({redact(content.strip())})", label, uri=uri, modified_ns=_modified_ns(uri))
+                yield Sample(f"{name} ({redact_uri(content.strip())})", label, uri=uri, modified_ns=_modified_ns(uri))
             else:
                 yield Sample(name, label)
 
