@@ -20,6 +20,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.store_scale
 	$(BIN)/python -m benchmarks.transfer_memory
+	$(BIN)/python -m benchmarks.evaluation_speed
+	$(BIN)/python -m benchmarks.evaluation_scale
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

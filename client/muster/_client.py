@@ -21,7 +21,7 @@ from muster.wire.access import Identity
 from muster.wire.analyze import AnalyzeResult
 from muster.wire.cluster import ClusterInfo
 from muster.wire.download import DownloadResult
-from muster.wire.evaluate import EvaluateResult, Task
+from muster.wire.evaluate import Comparison, EvaluateResult, Task
 from muster.wire.jobs import JobInfo, JobPage
 from muster.wire.netcheck import NetcheckResult
 from muster.wire.redaction import redact
@@ -106,6 +106,12 @@ class Client:
     def netcheck(self, **options: Any) -> Job[NetcheckResult]:
         """Time and verify collectives on a gang."""
         return self.submit(from_keywords("netcheck", options))
+
+    def compare(self, a: str | Job[Any], b: str | Job[Any], *, limit: int = 100) -> Comparison:
+        """How much evaluation `b` differs from `a` on the same samples, and the first `limit` that flipped."""
+        first, second = (job_path(each.id if isinstance(each, Job) else each) for each in (a, b))
+        reply = self._transport.call("GET", f"{first}/compare/{second.rpartition('/')[2]}", params={"limit": limit})
+        return Comparison.model_validate_json(reply.content)
 
     def job(self, id: str) -> Job[Any]:
         reply = self._transport.call("GET", job_path(id))

@@ -15,23 +15,9 @@ from pathlib import Path, PurePosixPath
 
 from muster.errors import MusterError
 from muster.wire import limits
+from muster.wire.uris import IMAGE_SUFFIXES
 
 _JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
-_IMAGE_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jp2",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
 
 
 def files_under(folder: Path) -> dict[str, Path]:
@@ -45,7 +31,7 @@ def images_named_in(table: Path) -> dict[str, Path]:
     for cell in _possible_cells(table):
         path = PurePosixPath(cell.strip().replace("\\", "/"))
         inside = not path.is_absolute() and ".." not in path.parts
-        if inside and path.suffix.lower() in _IMAGE_SUFFIXES and os.path.isfile(table.parent / path):  # noqa: PTH113
+        if inside and path.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(table.parent / path):  # noqa: PTH113
             found[str(path)] = table.parent / path
     return found
 

@@ -30,7 +30,7 @@ def test_analyze_and_evaluate_print_their_results(service, tmp_path):
     assert ["macs", f"{2 * (36 * 4 * 9 + 112):,}"] in [line.split() for line in analyzed.splitlines()]
     flags = ["--task", "text-classification", "--data", numbers_table(tmp_path, 20), "--code", MODELS, "-n", 1]
     evaluated = service.cli("evaluate", "python:scripted:Scripted", *flags).stdout
-    assert ["metrics.accuracy", "0.9"] in [line.split() for line in evaluated.splitlines()]
+    assert "metrics.accuracy 0.9 (0.69897 to 0.97213)" in " ".join(evaluated.split())  # Wilson's, for 18 of 20
 
 
 def test_a_job_file_can_be_rehearsed_detached_and_cancelled(service, tmp_path):

@@ -47,7 +47,7 @@ def test_after_a_rank_is_killed_only_unfinished_units_are_redone(client, tmp_pat
 
 
 def test_a_cancel_ends_the_ranks_and_a_retry_at_another_size_reuses_their_work(client, tmp_path):
-    held = HeldJob(client, tmp_path, workers=3)
+    held = HeldJob(client, tmp_path, workers=4)
     ranks = held.wait_until_held().ranks
     followed = held.job.follow_logs(rank=2)
     assert next(followed).startswith("[rank 2] ")
@@ -56,16 +56,16 @@ def test_a_cancel_ends_the_ranks_and_a_retry_at_another_size_reuses_their_work(c
     assert any("Unit 2 done" in line for line in list(followed))
     assert [artifact.name for artifact in held.job.artifacts()] == ["logs.txt", "result.json"]
     held.release()
-    retried = held.job.retry(workers=1)
+    retried = held.job.retry(workers=2)
     held.assert_finished_once(retried)
-    assert (retried.info.retry_of, retried.resources.workers) == (held.job.id, 1)
+    assert (retried.info.retry_of, retried.resources.workers) == (held.job.id, 2)
 
 
 def test_a_slow_rank_finishes_and_a_frozen_one_is_named(client, tmp_path):
-    data, options = numbers_table(tmp_path, 32), {"workers": 2, "stall_timeout_s": 6}
-    slow = client.evaluate(**scripted(data, pause_s=1.5, on_rank=1), **options)  # rank 0 waits 12 s for it
+    data, options = numbers_table(tmp_path, 224), {"workers": 2, "stall_timeout_s": 6}
+    slow = client.evaluate(**scripted(data, 2, pause_s=1.5, on_rank=1), **options)  # its unit takes 12 s
     frozen = client.evaluate(**scripted(data, fault="hang", on_rank=1), **options)
-    assert slow.wait().result.samples == 32
+    assert slow.wait().result.samples == 224
     error = error_of(frozen)
     assert (error.code, error.rank) == ("stalled", 1)
 

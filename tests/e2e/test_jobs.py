@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 import webdataset
 
-from tests.support.jobs import MODELS, QUICK, HeldJob
+import muster
+from tests.support.jobs import MODELS, QUICK, HeldJob, numbers_table, scripted
 from tests.support.needs import hub_model, missing, public_data
 from tests.support.site import png
 from tests.support.waiting import until
@@ -50,7 +51,7 @@ def test_distilbert_gets_794_of_872_on_one_rank_and_on_two(either):
     assert (one.samples, one.metrics["accuracy"]) == (872, 794 / 872)
     published = {"macro_f1": 0.91043, "roc_auc": 0.97175, "log_loss": 0.39020}
     assert {name: one.metrics[name] for name in published} == pytest.approx(published, abs=1e-5)
-    assert (one.metrics, one.predictions_sha256) == (two.metrics, two.predictions_sha256)
+    assert (one.metrics, one.intervals, one.predictions_sha256) == (two.metrics, two.intervals, two.predictions_sha256)
     assert all(" done: " in jobs[1].logs(rank=rank) for rank in (0, 1))
 
     again = either.client.evaluate(model, "text-classification", data, limit=4, workers=2).wait()
@@ -99,3 +100,20 @@ def test_a_job_outlasts_ten_seconds_without_its_database(s3_service, tmp_path):
     held.assert_finished_once()
     assert held.job.attempt == 1
     assert "refused" not in [job.name for job in s3_service.client.jobs()]
+
+
+def test_two_evaluations_are_compared_sample_by_sample(service, tmp_path):
+    member, data = service.member("read", "submit", "code"), numbers_table(tmp_path, 40)
+    a = member.client.evaluate(**scripted(data), workers=1)
+    b = member.client.evaluate(**scripted(data, wrong_on=4), workers=1)
+    found = member.client.compare(a.wait(), b.wait())
+    assert found.metrics["accuracy"].difference == pytest.approx((4 - 10) / 40)
+    assert [flip.index for flip in found.flipped] == [n for n in range(40) if (n % 10 == 0) != (n % 4 == 0)]
+    shown = " ".join(service.cli("compare", a.id, b.id).stdout.split())
+    assert "accuracy 0.9 0.75 -0.15 (" in shown
+    assert "4 A even even odd line 6" in shown
+    with pytest.raises(muster.BadRequest, match="only evaluations"):
+        member.client.compare(a, member.client.netcheck(workers=999))
+    stranger = service.member().client
+    with pytest.raises(muster.NotFound):
+        stranger.compare(stranger.netcheck(workers=999), a)

@@ -26,7 +26,14 @@ def test_every_route_refuses_no_token_a_wrong_scope_and_another_owner(service):
     service.client.admin.revoke_token(revoked.token.id)
     job = alice.client.submit(NETCHECK).wait()
     upload = alice.http.post("/v1/uploads?name=a.txt", content=b"a").json()
-    names = {"id": job.id, "name": "result.json", "sha256": upload["sha256"], "number": 0, "owner": alice.owner}
+    names = {
+        "id": job.id,
+        "other": job.id,
+        "name": "result.json",
+        "sha256": upload["sha256"],
+        "number": 0,
+        "owner": alice.owner,
+    }
     without = {
         "read": service.member("submit", "code", owner=alice.owner),
         "submit": service.member("read", "code", owner=alice.owner),

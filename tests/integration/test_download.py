@@ -145,4 +145,4 @@ def test_a_useless_manifest_is_named(ranks, tmp_path, content, words):
 def test_a_missing_manifest_is_named_without_its_secrets(ranks, site):
     assert "/no/such.csv" in ranks.refuse("download", manifest="/no/such.csv")
     message = ranks.refuse("download", manifest=site.root.replace("//", "//me:hunter2@") + "/m.csv?sign=hunter2")
-    assert message == f"Cannot fetch {site.root}/m.csv: HTTP 404 Not Found"
+    assert message == f"Cannot fetch {site.root.replace('//', '//me:***@')}/m.csv?sign=***: HTTP 404 Not Found"

@@ -1,9 +1,12 @@
+import csv
 import hashlib
 import io
 import struct
+import tempfile
 from collections import Counter
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import timm
@@ -11,50 +14,15 @@ import torch
 import torchvision
 import transformers
 from PIL import Image
-from safetensors.torch import save_file
+from sklearn import metrics
+from torchvision.transforms.functional import to_tensor
 
+from tests.support.images import IMAGES, image_table, opened, plain_loop, predicted
 from tests.support.jobs import MODELS, numbers_table, scripted
 from tests.support.models import nets
 from tests.support.needs import hub_model
-from tests.support.site import png
 
-IMAGES = [png(number, (8 + number % 2, 8)) for number in range(21)]  # of two sizes
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-
-
-def plain_loop(model, samples):
-    """Each sample's class and probability, one at a time."""
-    with torch.no_grad():
-        best = [model(sample).softmax(-1)[0].max(0) for sample in samples]
-    return [(int(each.indices), pytest.approx(float(each.values), rel=1e-3)) for each in best]
-
-
-def predicted(ended):
-    return [(row["prediction"], row["score"]) for row in ended.rows("predictions.parquet")]
-
-
-def opened(images=IMAGES):
-    return [Image.open(io.BytesIO(image)) for image in images]
-
-
-def image_table(folder, images=IMAGES, label=lambda number: number % 7):
-    (folder / "my images").mkdir()
-    for number, image in enumerate(images):
-        (folder / "my images" / f"{number}.png").write_bytes(image)
-    rows = "".join(f"my images/{number}.png,{label(number)}\n" for number in range(len(images)))
-    (folder / "images.csv").write_text("image,label\n" + rows)
-    return {"task": "image-classification", "data": str(folder / "images.csv")}
-
-
-@pytest.fixture
-def cnn(tmp_path):
-    """Params for a small CNN with saved weights, and what it predicts for IMAGES."""
-    torch.manual_seed(1)
-    model = nets.cnn().eval()
-    save_file(model.state_dict(), tmp_path / "weights")
-    params = {"model": "python:nets:cnn", "code": str(MODELS / "nets.py"), "weights": str(tmp_path / "weights")}
-    tensors = [torchvision.transforms.functional.to_tensor(image)[None] for image in opened()]
-    return params | {"task": "image-classification", "batch_size": 2}, plain_loop(model, tensors), model
 
 
 @pytest.mark.parametrize(("rows", "batch_size"), [(1001, 32), (10, 4), (100, 3)])
@@ -275,8 +243,8 @@ def test_a_hugging_face_model_without_a_head_or_a_tokenizer_is_refused(ranks, tm
     [
         ("text,label\n", {}, "has no samples"),
         ("text,label\n1,1\n", {"columns": {"input": "txet"}}, "no column 'txet'; did you mean 'text'?"),
-        ("text_a,text_b,label\n1,2,1\n", {}, "several columns that fit ('text_a', 'text_b')"),
-        ("question,sentence,label\n1,2,1\n", {}, "several columns that fit"),
+        ("text,text_a,text_b,label\n1,2,3,1\n", {}, "several columns that fit ('text', 'text_a', 'text_b')"),
+        ("text,label\n1,1\n", {"columns": {"input": "label"}}, "two roles"),
         ("text,label\n1,1\n2,prime\n", {}, "no class 'prime'"),
         ("text,label\n1,1\n", {"data": "/no/such.csv"}, "/no/such.csv"),
         ("text,label\n1,1\n", {"model": "timm:resnet18", "code": None, "weights": __file__}, "takes images"),
@@ -292,3 +260,76 @@ def test_a_models_own_fault_keeps_its_traceback(ranks, tmp_path, fault, code):
     error = ranks.run("evaluate", **scripted(numbers_table(tmp_path, 2), fault=fault)).error
     assert error.code == code
     assert "in misbehave" in error.traceback
+    assert ("try `batch_size` 8" in error.message) == (fault == "hog")
+
+
+def test_pairs_of_texts_match_a_plain_loop(ranks, tmp_path):
+    pairs = [("a joy", "or so they say"), ("dull", "fine " * 600), ("not bad", "not good either")]
+    rows = "".join(f"{n}\t{first}\t{second}\tx\n" for n, (first, second) in enumerate(pairs))
+    (tmp_path / "t.tsv").write_text("idx\tPremise\tHypothesis\tlabel\n" + rows)
+    params = {"model": hub_model(SST2), "task": "text-classification", "data": str(tmp_path / "t.tsv")}
+    ended = ranks.succeed("evaluate", **params, label_map={"X": "negative"})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SST2)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(SST2)
+    expected = plain_loop(lambda pair: model(**tokenizer(*pair, truncation=True, return_tensors="pt")).logits, pairs)
+    assert (predicted(ended), ended.result["truncated"]) == (expected, 1)
+    origin = ended.result["provenance"]
+    weights = Path(huggingface_hub.hf_hub_download(SST2, "model.safetensors"))
+    assert origin["weights_sha256"] == hashlib.sha256(weights.read_bytes()).hexdigest()
+    assert (origin["revision"], origin["versions"]["transformers"]) == (weights.parent.name, transformers.__version__)
+
+
+def test_classes_and_confusion_match_scikit_learn_and_mistakes_are_the_worst(ranks, tmp_path, cnn):
+    params, expected, model = cnn
+    ended = ranks.succeed("evaluate", ranks=2, **params | image_table(tmp_path))
+    labels, guesses = [number % 7 for number in range(21)], [guess for guess, _ in expected]
+    assert ended.result["confusion_matrix"] == metrics.confusion_matrix(labels, guesses).tolist()
+    assert sum(cell["count"] for cell in ended.rows("confusion.parquet")) == 21
+    figures = metrics.precision_recall_fscore_support(labels, guesses, zero_division=np.nan)
+    found = [[row[name] for row in ended.rows("classes.parquet")] for name in ("precision", "recall", "f1", "samples")]
+    np.testing.assert_allclose(np.array(found, float), figures)
+    assert ended.result["per_class"] == ended.rows("classes.parquet")
+
+    with torch.no_grad():
+        shares = [
+            model(to_tensor(image)[None]).softmax(1)[0, label] for image, label in zip(opened(), labels, strict=True)
+        ]
+    worst = sorted((number for number in range(21) if labels[number] != guesses[number]), key=shares.__getitem__)
+    assert [int(row["index"]) for row in csv_rows(ended)] == worst
+    grid = Image.open(io.BytesIO(ended.read("mistakes.png")))
+    first = opened()[worst[0]]
+    assert grid.getpixel((12 + 81, 12 + 81)) == first.getpixel((first.width // 2, first.height // 2))
+
+
+def csv_rows(ended):
+    return list(csv.DictReader(io.StringIO(ended.read("mistakes.csv").decode("utf-8-sig"))))
+
+
+def test_a_mistaken_text_is_listed_and_is_no_formula(ranks, tmp_path):
+    (tmp_path / "t.csv").write_text("text,label\n+3,even\n4,even\n")
+    [row] = csv_rows(ranks.succeed("evaluate", **scripted(str(tmp_path / "t.csv"))))
+    assert (row["input"], row["label"], row["prediction"], row["sample"]) == ("'+3", "even", "odd", "line 2")
+
+
+def test_many_stretches_of_texts_sorted_by_length_come_back_in_the_datas_order(ranks, tmp_path):
+    texts = [f"{'0' * (number * 7 % 40)}{number}" for number in range(600)]
+    (tmp_path / "t.csv").write_text("text,label\n" + "".join(f"{text},{int(text) % 2}\n" for text in texts))
+    one, three = (ranks.succeed("evaluate", ranks=n, **scripted(str(tmp_path / "t.csv"), 1)) for n in (1, 3))
+    rows = [(row["index"], row["sample"], row["prediction"]) for row in three.rows("predictions.parquet")]
+    assert rows == [(number, f"line {number + 2}", int(number % 2 or number % 10 == 0)) for number in range(600)]
+    assert one.result | {"samples_per_s": 0} == three.result | {"samples_per_s": 0}
+
+
+def test_a_model_that_counts_on_the_usual_layout_still_runs(ranks, tmp_path):
+    params = {"model": "python:nets:Viewing", "code": str(MODELS)} | image_table(tmp_path)
+    torch.manual_seed(0)
+    expected = plain_loop(nets.Viewing(), [to_tensor(each)[None] for each in opened()])
+    assert predicted(ranks.succeed("evaluate", **params)) == expected
+
+
+def test_weights_are_fetched_once_for_all_ranks_of_a_node_and_then_removed(ranks, site, tmp_path, cnn):
+    params, expected, _ = cnn
+    url = site.add("weights", Path(params["weights"]).read_bytes())
+    ended = ranks.succeed("evaluate", ranks=3, **params | image_table(tmp_path) | {"weights": url})
+    assert (predicted(ended), site.hits_on(url), all(ended.done_by_rank)) == (expected, 1, True)
+    assert not list(Path(tempfile.gettempdir()).glob(f"muster-scratch-{ended.id}*"))

@@ -7,6 +7,7 @@ import torchvision
 import transformers
 
 from tests.support.site import png
+from tests.support.tiny_models import save_language_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
@@ -48,3 +49,29 @@ def test_evaluation_on_a_gpu_repeats_itself_and_agrees_with_the_cpu(ranks, tmp_p
     assert torch.cuda.max_memory_allocated() > 10**7
     assert on_gpu == scores(device="cuda:0") == pytest.approx(on_cpu, abs=1e-5)
     assert on_gpu != scores(device="cuda:0", dtype="bfloat16") == pytest.approx(on_cpu, abs=0.02)
+
+
+def language_task(folder):
+    save_language_model(folder)
+    (folder / "t.txt").write_text("".join(f"{'abc de ' * (1 + n)}\n" for n in range(20)))
+    return {"model": f"hf:{folder}", "task": "language-modeling", "data": str(folder / "t.txt")}
+
+
+@pytest.mark.parametrize("device", ["cuda:0", ["cuda:0", "cpu"]], ids=["whole", "spread"])
+def test_perplexity_on_a_gpu_agrees_with_the_cpu(ranks, tmp_path, device):
+    params = language_task(tmp_path)
+    on_cpu, on_gpu = (ranks.succeed("evaluate", **params, device=each).result for each in ("cpu", device))
+    assert on_gpu["metrics"]["token_perplexity"] == pytest.approx(on_cpu["metrics"]["token_perplexity"], rel=1e-4)
+    assert on_gpu["provenance"]["device"].startswith("cuda")
+
+
+def test_running_out_of_a_gpus_memory_names_a_batch_size(ranks, tmp_path):
+    params = resnet(tmp_path) | {"data": str(tmp_path / "data.csv")}
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 15e7) / torch.cuda.mem_get_info()[1])
+    try:
+        assert "try `batch_size` 20" in ranks.refuse(
+            "evaluate", "out_of_memory", **params, batch_size=40, device="cuda:0"
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,8 +1,12 @@
 """Requests and probes that many tests share."""
 
+import hashlib
 from collections import Counter
 from pathlib import Path
 
+import torch
+
+from tests.support.models.scripted import scripted_logits
 from tests.support.waiting import until
 
 MODELS = Path(__file__).with_name("models")
@@ -18,8 +22,8 @@ def numbers_table(folder, rows):
     return str(path)
 
 
-def scripted(data, batch_size=2, **script):
-    """Params that evaluate models/scripted.py. With this batch size a unit is 16 rows."""
+def scripted(data, batch_size=16, **script):
+    """Params that evaluate models/scripted.py. With this batch size and up to 300 rows, a unit is one batch."""
     return {
         "model": "python:scripted:Scripted",
         "code": str(MODELS / "scripted.py"),
@@ -51,7 +55,16 @@ class HeldJob:
     def assert_finished_once(self, job=None):
         result = (job or self.job).wait(120).result
         assert (result.samples, result.metrics["accuracy"]) == (96, 86 / 96)
+        assert result.predictions_sha256 == _undisturbed_hash()
         assert self.times_scored() == Counter(range(96))
+
+
+def _undisturbed_hash():
+    """By the formula in docs/evaluate.md, from the model itself in batches of 16."""
+    numbers = torch.arange(96)
+    logits = torch.cat([scripted_logits(batch[:, None].float(), 10) for batch in numbers.split(16)]).double()
+    columns = numbers, numbers % 2, logits.argmax(1), logits.log_softmax(1).amax(1).exp()
+    return hashlib.sha256(b"".join(column.numpy().tobytes() for column in columns)).hexdigest()
 
 
 def running(job):

@@ -24,7 +24,7 @@ _here = SimpleNamespace(runner=None)
 def _start(rank, size, device):
     if _here.runner:
         _here.runner.close()
-    _here.runner = Runner(rank, size, device, threads=1, cache_bytes=0)
+    _here.runner = Runner(rank, size, [device] if isinstance(device, str) else device, threads=1, cache_bytes=0)
 
 
 def _prepare(kind):

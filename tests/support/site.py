@@ -26,7 +26,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.hits[self.path] += 1
         page = self.server.pages.get(self.path, lambda handler: handler.reply(404))
-        page(self) if callable(page) else self.reply(200, page)
+        if callable(page):
+            page(self)
+        elif self.server.knows_ranges and (asked := self.headers["Range"]):
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            part = page[first : last + 1]
+            self.reply(206, part, Content_Range=f"bytes {first}-{first + len(part) - 1}/{len(page)}")
+        else:
+            self.reply(200, page)
 
     def reply(self, status, body=b"", **headers):
         self.send_response(status)
@@ -34,6 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         self.wfile.write(body)
+        self.server.bytes_sent += len(body)
 
     def log_message(self, *_):
         pass
@@ -41,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 class Site(ThreadingHTTPServer):
     request_queue_size = 256
+    knows_ranges = True
+    bytes_sent = 0
 
     def __init__(self, address="127.0.0.1"):
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET

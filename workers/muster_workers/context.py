@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
+
 from muster_workers.assignment import Artifacts, Assignment
 from muster_workers.collectives.group import Group
 from muster_workers.data.inputs import Inputs
@@ -16,6 +18,8 @@ from muster_workers.storage import Storage, Upload, layout
 class RankContext:
     assignment: Assignment
     group: Group
+    devices: list[torch.device]
+    """The rank's own. The first is the group's."""
     storage: Storage
     inputs: Inputs
     meter: Meter

@@ -28,6 +28,10 @@ class UserCodeFailed(JobFailure):
     code = ErrorCode.USER_CODE
 
 
+class OutOfMemory(JobFailure):
+    code = ErrorCode.OUT_OF_MEMORY
+
+
 class StorageFailed(JobFailure):
     code = ErrorCode.STORAGE
 
@@ -47,6 +51,16 @@ def blame(failure: type[JobFailure], doing: str) -> Iterator[None]:
         if isinstance(error, JobFailure) or _is_out_of_memory(error) or is_disk_full(error):
             raise
         raise failure(f"{doing}: {summary(error)}") from error
+
+
+@contextmanager
+def on_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_out_of_memory(error):
+            raise OutOfMemory(f"{advice}. {summary(error)}") from error
+        raise
 
 
 def summary(error: BaseException) -> str:

@@ -20,10 +20,10 @@ from muster_workers.storage import open_storage
 class Runner:
     """Lives as long as the rank's process, and runs one job after another."""
 
-    def __init__(self, rank: int, size: int, device: str, *, threads: int, cache_bytes: int) -> None:
+    def __init__(self, rank: int, size: int, devices: list[str], *, threads: int, cache_bytes: int) -> None:
         self._rank = rank
         self._size = size
-        self._device = torch.device(device)
+        self._devices = list(map(torch.device, devices))
         self._threads = threads
         self._models = ModelCache(cache_bytes)
         self._group: Group | None = None
@@ -45,10 +45,12 @@ class Runner:
     def run(self, assignment: Assignment, meeting_uri: str, meter: Meter) -> Outcome:
         """Every rank calls this after `prepare`. Rank 0's outcome counts."""
         torch.set_num_threads(self._threads)
-        group = self._group = Group(meeting.join(meeting_uri), self._rank, self._size, self._device, meter)
+        group = self._group = Group(meeting.join(meeting_uri), self._rank, self._size, self._devices[0], meter)
         with ExitStack() as cleanup:
             inputs = Inputs(assignment, meter, cleanup)
-            context = RankContext(assignment, group, open_storage(assignment.store), inputs, meter, self._models)
+            context = RankContext(
+                assignment, group, self._devices, open_storage(assignment.store), inputs, meter, self._models
+            )
             params = KINDS[assignment.kind].params.model_validate(assignment.params)
             findings = load_kind(assignment.kind)(params, context).run()
         if findings is None:

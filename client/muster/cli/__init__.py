@@ -29,6 +29,7 @@ for command in (
     jobs.logs,
     jobs.cancel,
     jobs.get,
+    jobs.compare,
     jobs.delete,
     jobs.cluster,
     access.whoami,

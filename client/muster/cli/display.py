@@ -1,5 +1,6 @@
 """Jobs and the cluster, as text for people."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -10,8 +11,11 @@ from pydantic_core import to_json
 from muster._progress import amount_done, status_of
 from muster.wire.access import Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
+from muster.wire.evaluate import Comparison, Interval
 from muster.wire.jobs import JobInfo
 from muster.wire.uploads import UploadInfo
+
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # with which a label could steer the terminal
 
 
 def print_json(reply: BaseModel | Sequence[BaseModel]) -> None:
@@ -36,7 +40,7 @@ def print_job(job: JobInfo) -> None:
     _print_table([(name, value) for name, value in facts.items() if value])
     if job.result:
         print()
-        _print_table(list(_flattened(job.result)))
+        _print_table(list(_flattened(_with_intervals(job.result))))
     if job.error and job.error.traceback:
         print(f"\n{job.error.traceback.rstrip()}")
 
@@ -59,6 +63,30 @@ def print_jobs(jobs: Sequence[JobInfo]) -> None:
         for job in jobs
     ]
     _print_table([("ID", "KIND", "STATE", "OWNER", "CREATED", "RAN FOR", "PROGRESS", "NAME"), *rows])
+
+
+def print_comparison(comparison: Comparison) -> None:
+    print(f"A is {comparison.a} and B is {comparison.b}, on {comparison.samples:,} samples.\n")
+    rows = [
+        (name, *map(_readable, (each.a, each.b)), _readable(each.difference, "+"), _range(each.interval, "+"))
+        for name, each in comparison.metrics.items()
+    ]
+    _print_table([("METRIC", "A", "B", "B - A", "95% INTERVAL"), *rows])
+    if comparison.right_only_in_a or comparison.right_only_in_b:
+        print(f"\nOnly A gets {comparison.right_only_in_a:,} right, and only B {comparison.right_only_in_b:,}.")
+    if comparison.flipped:
+        flips = [
+            (
+                str(each.index),
+                each.right_in.upper(),
+                *(text[:30] for text in (each.label or "", each.a, each.b)),
+                each.sample,
+            )
+            for each in comparison.flipped
+        ]
+        _print_table([("INDEX", "RIGHT", "LABEL", "A", "B", "SAMPLE"), *flips])
+    for warning in comparison.warnings:
+        print(f"Warning: {warning}")
 
 
 def print_cluster(cluster: ClusterInfo) -> None:
@@ -126,7 +154,8 @@ def _minute(time: datetime | None) -> str:
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        print(_CONTROLS.sub(" ", line))
 
 
 def _run_time(job: JobInfo) -> str:
@@ -134,6 +163,23 @@ def _run_time(job: JobInfo) -> str:
         return ""
     seconds = ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds()
     return f"{seconds:.2f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _with_intervals(result: Mapping[str, Any]) -> dict[str, Any]:
+    """An evaluation's intervals stand beside its metrics, and its libraries on one line."""
+    shown = dict(result)
+    if intervals := shown.pop("intervals", None):
+        shown["metrics"] = {
+            name: f"{_readable(value):10}{_range(intervals[name]) if isinstance(value, float) else ''}"
+            for name, value in result["metrics"].items()
+        }
+    if provenance := shown.get("provenance"):
+        shown["provenance"] = provenance | {"versions": _readable(provenance["versions"])}
+    return shown
+
+
+def _range(interval: Interval | None, sign: str = "") -> str:
+    return f"({_readable(interval[0], sign)} to {_readable(interval[1], sign)})" if interval else ""
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -146,14 +192,16 @@ def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, _readable(value)
 
 
-def _readable(value: Any) -> str:
+def _readable(value: Any, sign: str = "") -> str:
     match value:
+        case None:
+            return "undefined"
         case bool():
             return "yes" if value else "no"
         case int():
             return f"{value:,}"
         case float():
-            return f"{value:,.5g}"
+            return f"{value:{sign},.5g}"
         case dict():
             return ", ".join(f"{name} {_readable(item)}" for name, item in value.items() if item is not None)
         case _:

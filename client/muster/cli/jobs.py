@@ -73,6 +73,16 @@ def get(
         print(path)
 
 
+def compare(
+    a: Annotated[str, Argument(help="The baseline evaluation's id.")],
+    b: Annotated[str, Argument(help="The other evaluation's id.")],
+    limit: Annotated[int, Option(min=0, help="Flipped samples to list.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Show how much B differs from A on the same samples, with 95% intervals, and which samples flipped."""
+    (display.print_json if as_json else display.print_comparison)(Client().compare(a, b, limit=limit))
+
+
 def delete(job_id: JobId) -> None:
     """Remove an ended job, with its logs and artifacts."""
     Client().job(job_id).delete()

@@ -24,7 +24,7 @@ Settings = Annotated[
 ]
 
 MODEL_HELP = "torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER or python:MODULE:FACTORY."
-Code = Annotated[str | None, Option(help="The .py file, folder or zip of a python: model.")]
+Code = Annotated[str | None, Option(help="The .py file, folder or zip of a python: model or a custom task.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run an hf: model's own Python files.")]
 ModelArgs = Annotated[

@@ -113,12 +113,22 @@ def download(
 
 
 def evaluate(
-    task: Annotated[str, Option(help="image-classification or text-classification.")],
-    data: Annotated[str, Option(help="job://ID of a download, or a CSV or TSV file.")],
+    task: Annotated[
+        str, Option(help="image-classification, text-classification, language-modeling, multiple-choice or custom.")
+    ],
+    data: Annotated[str, Option(help="A table, shards, class folders, plain text, or job://ID of a download.")],
     model_argument: Annotated[str | None, Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
     model: Annotated[str | None, Option(help="The same as the argument.")] = None,
     input_column: str | None = None,
+    pair_column: Annotated[str | None, Option(help="The second text of a pair.")] = None,
+    choices_columns: Annotated[
+        list[str] | None, Option("--choices-column", help="One of lists, or repeat for each choice.")
+    ] = None,
     label_column: str | None = None,
+    label_map: Annotated[list[str] | None, Option(metavar="LABEL=CLASS", help="Repeat for more.")] = None,
+    entrypoint: Annotated[str | None, Option(help="MODULE:FUNCTION of a custom task.")] = None,
+    metrics_entrypoint: Annotated[str | None, Option(help="MODULE:FUNCTION that computes its metrics.")] = None,
+    window: Annotated[int | None, Option(help="The most tokens that a language model sees at once.")] = None,
     weights: Annotated[str | None, Option(help="A safetensors file or a state dict.")] = None,
     code: Code = None,
     revision: Revision = None,
@@ -137,9 +147,10 @@ def evaluate(
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on labelled data."""
+    """Score a model on data."""
     if bool(model) == bool(model_argument):
         raise BadParameter("name one model, as the argument or with --model")
+    choices = choices_columns[0] if choices_columns and len(choices_columns) == 1 else choices_columns or None
     job = _start(
         "evaluate",
         labels,
@@ -147,7 +158,11 @@ def evaluate(
         model=model or model_argument,
         task=task,
         data=data,
-        columns={"input": input_column, "label": label_column},
+        columns={"input": input_column, "input_pair": pair_column, "choices": choices, "label": label_column},
+        label_map=json_pairs(label_map),
+        entrypoint=entrypoint,
+        metrics_entrypoint=metrics_entrypoint,
+        window=window,
         weights=weights,
         code=code,
         revision=revision,

@@ -34,6 +34,13 @@ class Params(Request):
         """If so, the job needs the `code` scope, and its gang is never reused."""
         return False
 
+    def feeds_gpu_from_cpus(self) -> bool:
+        """If so, a rank with a GPU gets several CPUs by default."""
+        return False
+
+    def advice_on_memory(self) -> str:
+        return "try a larger `memory_gb_per_worker`"
+
 
 class Result(Reply):
     """The `result` of one kind of job, which is also stored as `result.json`."""

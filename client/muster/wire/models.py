@@ -13,7 +13,16 @@ from muster.wire.uris import Uri, checked_uri, scheme_of
 _SOURCES = ("torchvision", "timm", "hf", "python")
 # With these, the libraries would read files, fetch URLs and run code behind Muster's back.
 _LOADER_OPTION = re.compile(r"_|(pretrained(?!_window).*|weights.*|checkpoint_path|cache_dir|trust_remote_code)$")
-_FACTORY = re.compile(r"[\w-]+(\.\w+)*:\w+")
+_FUNCTION = re.compile(r"[\w-]+(\.\w+)*:\w+")
+
+
+def _is_function(name: str) -> str:
+    if not _FUNCTION.fullmatch(name):
+        raise ValueError("write MODULE:FUNCTION, as in my_task:score")
+    return name
+
+
+Function = Annotated[Line, AfterValidator(_is_function)]
 
 
 class ModelParams(Params):
@@ -26,7 +35,7 @@ class ModelParams(Params):
     model_args: dict[str, JsonValue] = {}
     """Constructor arguments, or overrides of a hub model's config."""
     code: Uri | None = None
-    """The `.py` file, folder or zip that holds a `python:` model."""
+    """The `.py` file, folder or zip that holds a `python:` model or a custom task."""
     trust_remote_code: bool = False
     """Run the Python files and kernels that an `hf:` model names."""
 
@@ -48,7 +57,10 @@ class ModelParams(Params):
         return {param: uri for param, uri in named.items() if uri}
 
     def runs_user_code(self) -> bool:
-        return self.source == "python" or self.trust_remote_code
+        return self.has_own_code() or self.trust_remote_code
+
+    def has_own_code(self) -> bool:
+        return self.source == "python"
 
     @field_validator("model")
     @classmethod
@@ -61,7 +73,7 @@ class ModelParams(Params):
             raise ValueError(f"unknown model source {source!r}{suggestion(source, _SOURCES)}")
         if not name:
             raise ValueError(f"name a model after '{source}:'")
-        if source == "python" and not _FACTORY.fullmatch(name):
+        if source == "python" and not _FUNCTION.fullmatch(name):
             raise ValueError("write python:MODULE:FACTORY, as in python:my_net:build")
         if source == "hf" and _is_place(name) and scheme_of(checked_uri(name)) not in ("", "file", "upload"):
             raise ValueError("an hf: model is a hub repository, a folder on the cluster, or an uploaded folder")
@@ -83,10 +95,10 @@ class ModelParams(Params):
 
     @model_validator(mode="after")
     def _fits_its_source(self) -> Self:
-        if self.source == "python" and not self.code:
-            raise ValueError("a python: model needs `code`, the URI of its .py file, folder or zip")
-        if self.source != "python" and self.code:
-            raise ValueError("`code` is only for python: models")
+        if self.has_own_code() and not self.code:
+            raise ValueError("a python: model or a custom task needs `code`, the URI of its .py file, folder or zip")
+        if self.code and not self.has_own_code():
+            raise ValueError("`code` is only for python: models and custom tasks")
         if self.source == "python" and self.revision:
             raise ValueError("a python: model has no `revision`")
         if self.source != "hf" and self.trust_remote_code:

@@ -10,6 +10,22 @@ from pydantic import AfterValidator, Field
 from muster.wire import limits
 from muster.wire.base import suggestion
 
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".avif",
+    ".jp2",
+)
+
 _SCHEMES = ("file", "http", "https", "job", "s3", "upload")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _UPLOAD = re.compile(r"(?i:upload)://([0-9a-f]{64})/(?!\.*(?:/|$))([^/]{1,255})(?:/(.*))?", re.DOTALL)

@@ -14,7 +14,7 @@ from fastapi import Depends, FastAPI
 from ray import serve
 
 from muster_service import embedded
-from muster_service.api import access, auth, jobs, openapi, outputs, status, submitting, uploads
+from muster_service.api import access, auth, comparing, jobs, openapi, outputs, status, submitting, uploads
 from muster_service.api.backend import Backend
 from muster_service.api.link import SchedulerLink
 from muster_service.api.problems import handle_errors
@@ -50,7 +50,7 @@ def create_app(deployment: Deployment) -> FastAPI:
     app.add_middleware(auth.Authenticate, admin_token=deployment.token.get_secret_value(), database=database)
     handle_errors(app)
     include = partial(app.include_router, prefix="/v1", responses=openapi.PROBLEMS)
-    for routes in (submitting, jobs, outputs, uploads, status):
+    for routes in (submitting, jobs, outputs, comparing, uploads, status):
         include(routes.router, dependencies=[Depends(auth.read_or_submit)])
     include(access.for_admins, dependencies=[Depends(auth.admin_only)])
     include(access.for_anybody)

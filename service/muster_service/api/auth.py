@@ -93,6 +93,11 @@ async def _own_job(job_id: Annotated[str, Path(alias="id", pattern=NO_NUL)], cal
     return job_id
 
 
+async def _other_job(other: Annotated[str, Path(pattern=NO_NUL)], caller: Who, backend: Uses) -> str:
+    return await _own_job(other, caller, backend)
+
+
+OtherJobId = Annotated[str, Depends(_other_job)]
 JobId = Annotated[str, Depends(_own_job)]
 """The only way for a route to take a job's id, so that none can forget whose job it is."""
 

@@ -12,6 +12,7 @@ from muster_workers.gang.packing import Node, most_workers
 # Enough to be quick, and not so many that one job takes a large cluster.
 _MOST_CPU_WORKERS = 4
 _MOST_GPU_WORKERS = 8
+_MOST_DECODING_CPUS = 8
 
 
 def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Sequence[Node], caps: Caps) -> Resources:
@@ -20,10 +21,9 @@ def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Seque
     if gpus is None:
         may_have_one = caps.gpus != 0 and any(node.total.gpus for node in nodes)
         gpus = int(bool(asked.accelerator_type or (params.wants_gpu and may_have_one)))
-    # One CPU whatever the cluster, since the number of threads can move a result's last bits.
     shape = Resources(
         workers=asked.workers or 1,
-        cpus_per_worker=asked.cpus_per_worker or 1,
+        cpus_per_worker=asked.cpus_per_worker or _cpus(params, gpus, nodes, caps),
         gpus_per_worker=gpus,
         memory_gb_per_worker=asked.memory_gb_per_worker,
         accelerator_type=asked.accelerator_type,
@@ -35,3 +35,11 @@ def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Seque
     most = min(most_workers(shape, nodes), _MOST_GPU_WORKERS if gpus else _MOST_CPU_WORKERS)
     larger = (shape.model_copy(update={"workers": workers}) for workers in range(most, 1, -1))
     return next((each for each in larger if not Allowance(caps).obstacle(each)), shape)
+
+
+def _cpus(params: Params, gpus: int, nodes: Sequence[Node], caps: Caps) -> int:
+    """On the CPU, one whatever the cluster, since the number of threads can move a result's last bits."""
+    if not (gpus and params.feeds_gpu_from_cpus()) or caps.cpus is not None:
+        return 1
+    beside_a_gpu = min((node.total.cpus / node.total.gpus for node in nodes if node.total.gpus), default=0)
+    return max(1, min(int(beside_a_gpu * gpus / 2), _MOST_DECODING_CPUS))  # the other half is for other jobs

@@ -90,9 +90,10 @@ class Attempt:
                 earlier_jobs=self._claim.earlier_jobs,
             )
             self._leaves_state = request.params.runs_user_code()
+            advice = request.params.advice_on_memory()
             try:
                 async with asyncio.timeout(self._claim.seconds_left):
-                    return await self._supervisor.run(assignment, request.stall_timeout_s)
+                    return await self._supervisor.run(assignment, request.stall_timeout_s, advice)
             except TimeoutError:
                 return Outcome(error=attempts.timed_out(request.timeout_s))
         except Exception as error:

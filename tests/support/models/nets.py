@@ -62,3 +62,21 @@ def softmaxed():
     model = nn.Sequential(cnn(), nn.Softmax(dim=1))
     model.classes = {name: index for index, name in reversed(list(enumerate("abcdefg")))}
     return model
+
+
+class Viewing(nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 7, 3)
+
+    def forward(self, x):
+        return super().forward(x).view(len(x), -1)[:, ::5][:, :7]
+
+
+class Guessing(nn.Module):
+    """A language model of bytes that has no idea."""
+
+    start_token = 0
+    preprocess = staticmethod(str.encode)
+
+    def forward(self, tokens):
+        return torch.zeros(*tokens.shape, 256)

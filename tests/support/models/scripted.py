@@ -15,11 +15,23 @@ def preprocess(text):
     return torch.tensor([float(text)])
 
 
+def scripted_logits(numbers, wrong_on):
+    """Wrong on multiples of `wrong_on`. The batch's size shows in them, as rounding does in a real model."""
+    odd = (numbers % 2 == 1) | (numbers % wrong_on == 0)
+    return torch.cat([torch.zeros_like(numbers), (odd * 2 - 1) * (1 + numbers % 7 + len(numbers) / 1000)], dim=1)
+
+
 class Scripted(torch.nn.Module):
-    def __init__(self, journal=None, hold_from=None, gate=None, fault=None, on_rank=0, pause_s=0):
+    def __init__(self, journal=None, hold_from=None, gate=None, fault=None, on_rank=0, pause_s=0, wrong_on=10):
         super().__init__()
         vars(self).update(
-            journal=journal, hold_from=hold_from, gate=gate, fault=fault, on_rank=on_rank, pause_s=pause_s
+            journal=journal,
+            hold_from=hold_from,
+            gate=gate,
+            fault=fault,
+            on_rank=on_rank,
+            pause_s=pause_s,
+            wrong_on=wrong_on,
         )
         print(f"built; an earlier job left its mark: {hasattr(builtins, 'mark')}")
         builtins.mark = True
@@ -33,9 +45,7 @@ class Scripted(torch.nn.Module):
         if self.journal:
             with Path(self.journal).open("a") as journal:
                 journal.write("".join(f"{int(number)}\n" for number in numbers))
-        # Wrong on multiples of ten. The batch's size shows in the logits, as rounding does in a real model.
-        odd = (numbers % 2 == 1) | (numbers % 10 == 0)
-        return torch.cat([torch.zeros_like(numbers), (odd * 2 - 1) * (1 + numbers % 7 + len(numbers) / 1000)], dim=1)
+        return scripted_logits(numbers, self.wrong_on)
 
     def misbehave(self):
         match self.fault:

@@ -1,23 +1,25 @@
 """Turns the URIs that a job names into bytes or local files. All of them pass here, and are confined here."""
 
 import stat
-import tempfile
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 from urllib.parse import unquote, urlsplit
 
 from muster.wire import limits
 from muster.wire.base import suggestion
 from muster.wire.redaction import redact_uri
-from muster.wire.uris import UploadReference, job_reference, local_path, scheme_of, upload_reference
+from muster.wire.uris import job_reference, local_path, scheme_of, upload_reference
 from muster_workers.assignment import Artifacts, Assignment
 from muster_workers.data.archives import inner_path, unzip
+from muster_workers.data.remote import ArtifactFile, Facts, RangedFile, Remote, S3File, WebFile
+from muster_workers.data.scratch import Scratch
 from muster_workers.failures import BadInput
 from muster_workers.meter import Meter
-from muster_workers.storage import Missing, open_storage
+from muster_workers.storage import open_storage
 from muster_workers.storage.base import CHUNK_BYTES
 from muster_workers.storage.uploads import Pieces
 
@@ -32,8 +34,8 @@ class Inputs:
         self._assignment = assignment
         self._meter = meter
         self._cleanup = cleanup
-        self._fetched: dict[str, Path] = {}
-        self._unzipped: dict[Path, Path] = {}
+        self._facts: dict[str, Facts | None] = {}
+        self._first_use = threading.RLock()
 
     @cached_property
     def fetcher(self) -> "Fetcher":
@@ -45,8 +47,11 @@ class Inputs:
         self._cleanup.callback(fetcher.close)
         return fetcher
 
-    def scratch_folder(self) -> Path:
-        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="muster-")))
+    @cached_property
+    def _scratch(self) -> Scratch:
+        scratch = Scratch(f"{self._assignment.job_id}-{self._assignment.attempt}", self._meter)
+        self._cleanup.callback(scratch.close)
+        return scratch
 
     def artifacts_of(self, job_id: str) -> Artifacts:
         if job_id not in self._assignment.sources:
@@ -59,98 +64,107 @@ class Inputs:
             self._assignment.confinement.check(uri)
 
     def file(self, uri: str) -> Path:
-        path = self._on_node(uri)
+        path = self.on_node(uri)
         if not stat.S_ISREG(_mode(path, uri)):  # a pipe or a device might never end
             raise BadInput(f"{redact_uri(uri)} is not a file")
         return path
 
     def file_or_folder(self, uri: str) -> Path:
         """The URI's content on this node, under its own file name."""
-        path = self._on_node(uri)
+        path = self.on_node(uri)
         if not stat.S_ISDIR(_mode(path, uri)):
             return self.file(uri)
         if self._assignment.confinement and local_path(uri):
             self._assignment.confinement.check_tree(path)
         return path
 
-    def unzipped(self, archive: Path, name: str) -> Path:
-        if archive not in self._unzipped:
-            folder = self.scratch_folder() / archive.name.removesuffix(".zip")
-            folder.mkdir(exist_ok=True)
-            unzip(archive, name, folder, self._meter.beat)
-            self._unzipped[archive] = folder
-        return self._unzipped[archive]
-
-    def stream(self, uri: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        """The URI's bytes, in pieces. A range may be asked only of `s3://` and `job://`."""
-        match scheme_of(uri):
-            case "http" | "https":
-                chunks = self._http_chunks(uri)
-            case "job":
-                chunks = self._artifact_chunks(uri, start, stop)
-            case "s3":
-                chunks = self._s3_chunks(uri, start, stop)
-            case "" | "file" | "upload":
-                chunks = _file_chunks(self.file(uri), uri)
-            case scheme:
-                raise BadInput(f"Cannot read {redact_uri(uri)}: Muster knows no {scheme}:// URIs")
-        return self._metered(chunks)
-
-    def _metered(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
-            self._meter.beat()
-            yield chunk
-
-    def _on_node(self, uri: str) -> Path:
+    def on_node(self, uri: str) -> Path:
+        """Where the URI's content is, or would be. Nothing under a folder has been checked."""
         if path := local_path(uri):
             self.check(uri)
             return path
         if scheme_of(uri) == "upload":
-            return self._uploaded(uri, upload_reference(uri))
-        return self._copy(uri, PurePosixPath(unquote(urlsplit(uri).path)).name, self.stream(uri))
+            return self._uploaded(uri)
+        return self._copy(uri, file_name(uri), self.stream(uri))
+
+    def unzipped(self, archive: Path) -> Path:
+        def make(folder: Path) -> None:
+            folder.mkdir()
+            unzip(archive, archive.name, folder, self._meter.beat)
+
+        return self._scratch.once(f"inside {archive}", archive.name.removesuffix(".zip"), make)
+
+    def once_on_node(self, key: str, action: Callable[[], object]) -> None:
+        self._scratch.once(key, "", lambda _: action())
+
+    def stream(self, uri: str, most_bytes: int = limits.FETCHED_INPUT_BYTES) -> Iterator[bytes]:
+        """Safe to use from several threads."""
+        remote = self._remote(uri)
+        for chunk in remote.stream(most_bytes) if remote else _file_chunks(self.file(uri), uri):
+            self._meter.beat()
+            yield chunk
+
+    def open(self, uri: str) -> IO[bytes]:
+        """A file to seek in. Only what is read is fetched, unless a web server knows no ranges."""
+        if (remote := self._remote(uri)) and (facts := self._facts_of(uri, remote)):
+            return cast(IO[bytes], RangedFile(remote, facts.size))
+        try:
+            return self.file(uri).open("rb")
+        except OSError as error:
+            raise _unreadable(uri, error) from None
+
+    def version(self, uri: str) -> str:
+        """Changes when the file does, so that a retry reuses no score of an older one."""
+        if (remote := self._remote(uri)) and (facts := self._facts_of(uri, remote)):
+            return f"{facts.size} {facts.version}"
+        status = self.file(uri).stat()
+        return f"{status.st_size} {status.st_mtime_ns if local_path(uri) else ''}"
+
+    def _facts_of(self, uri: str, remote: Remote) -> Facts | None:
+        if uri not in self._facts:
+            self._facts[uri] = remote.facts()
+        return self._facts[uri]
+
+    def _remote(self, uri: str) -> Remote | None:
+        match scheme_of(uri):
+            case "" | "file" | "upload":
+                return None
+            case "http" | "https":
+                with self._first_use:
+                    return WebFile(uri, self.fetcher)
+            case "s3":
+                self.check(uri)
+                with self._first_use:
+                    return S3File(uri)
+            case "job":
+                job_id, name = job_reference(uri) or ("", "")
+                if name not in (artifacts := self.artifacts_of(job_id)):
+                    raise BadInput(f"{uri} names none of that job's artifacts{suggestion(name, artifacts)}")
+                return ArtifactFile(open_storage(self._assignment.store), artifacts[name])
+        raise BadInput(f"Cannot read {redact_uri(uri)}: Muster knows no {scheme_of(uri)}:// URIs")
 
     def _copy(self, key: str, name: str, chunks: Iterable[bytes]) -> Path:
-        if key not in self._fetched:
-            short = name.replace("\0", "").encode(errors="replace")[-255:].decode(errors="ignore")
-            copy = self.scratch_folder() / (short.strip(".") or "input")
-            with copy.open("wb") as file:
-                file.writelines(chunks)
-            self._fetched[key] = copy
-        return self._fetched[key]
+        def make(path: Path) -> None:
+            with path.open("wb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                    self._meter.beat()
 
-    def _uploaded(self, uri: str, upload: UploadReference | None) -> Path:
+        with self._first_use:
+            scratch = self._scratch
+        return scratch.once(key, name, make)
+
+    def _uploaded(self, uri: str) -> Path:
+        upload = upload_reference(uri)
         if upload is None or (member := inner_path(upload.member or "")) is None:
             raise BadInput(f"{uri} names nothing inside an upload")
         pieces = Pieces(open_storage(self._assignment.store), self._assignment.owner, upload.sha256)
-        file = self._copy(f"{upload.sha256}/{upload.name}", upload.name, self._metered(pieces.stream()))
-        return file if upload.member is None else self.unzipped(file, upload.name) / member
+        file = self._copy(f"{upload.sha256}/{upload.name}", upload.name, pieces.stream())
+        return file if upload.member is None else self.unzipped(file) / member
 
-    def _http_chunks(self, url: str) -> Iterator[bytes]:
-        from muster_workers.net.fetcher import Terms
 
-        for body in self.fetcher.fetch_all([url], Terms(most_bytes=limits.FETCHED_INPUT_BYTES)):
-            if isinstance(body, Exception):
-                raise BadInput(f"Cannot fetch {redact_uri(url)}: {body}")
-            while chunk := body.file.read(CHUNK_BYTES):
-                yield chunk
-
-    def _artifact_chunks(self, uri: str, start: int, stop: int | None) -> Iterator[bytes]:
-        job_id, name = job_reference(uri) or ("", "")
-        artifacts, storage = self.artifacts_of(job_id), open_storage(self._assignment.store)
-        if name not in artifacts:
-            raise BadInput(f"{uri} names none of that job's artifacts{suggestion(name, artifacts)}")
-        whole = start == 0 and stop is None
-        return storage.verified_stream(artifacts[name]) if whole else storage.stream(artifacts[name].key, start, stop)
-
-    def _s3_chunks(self, uri: str, start: int, stop: int | None) -> Iterator[bytes]:
-        self.check(uri)
-        bucket, _, key = uri.partition("://")[2].partition("/")
-        if not key:
-            raise BadInput(f"{uri} does not name a file")
-        try:
-            yield from open_storage(f"s3://{bucket}").stream(key, start, stop)
-        except Missing:
-            raise BadInput(f"There is no object at {uri}") from None
+def file_name(uri: str) -> str:
+    return PurePosixPath(unquote(urlsplit(uri).path) if scheme_of(uri) in ("http", "https", "file") else uri).name
 
 
 def _mode(path: Path, uri: str) -> int:

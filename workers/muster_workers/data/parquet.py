@@ -1,16 +1,61 @@
 """Tables to and from Parquet bytes."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import IO, Any
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_FORMAT = {"muster_format_version": "1"}
+from muster_workers.failures import BadInput, blame
+
+FORMAT = {"muster_format_version": "1"}
+
+_CURSOR_ROWS = 32
 
 
 def to_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table.replace_schema_metadata(_FORMAT), sink, compression="zstd")
+    pq.write_table(table.replace_schema_metadata(FORMAT), sink, compression="zstd")
     return bytes(sink.getvalue())
 
 
-def from_parquet(data: bytes) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+def from_parquet(data: bytes, columns: list[str] | None = None) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+
+
+def schema_of(data: bytes) -> pa.Schema:
+    return pq.read_schema(pa.BufferReader(data))
+
+
+def open_parquet(file: IO[bytes], name: str) -> pq.ParquetFile:
+    """A user's file. It is read through a buffer, since one row group may be the whole file."""
+    with blame(BadInput, f"Cannot read {name} as Parquet"):
+        return pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
+
+
+class RowCursor:
+    """Reads single cells of one column. Going forward within a row group does not start it again."""
+
+    def __init__(self, file: IO[bytes], column: str, name: str) -> None:
+        self._file = open_parquet(file, name)
+        self._column = column
+        self._name = name
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self._group_starts = list(accumulate((group.num_rows for group in groups), initial=0))
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._cells: Any = []
+        self._start = self._group_stop = 0
+
+    def at(self, row: int) -> Any:
+        with blame(BadInput, f"Cannot read row {row + 1} of {self._name}"):
+            if not self._start <= row < self._group_stop:
+                group = bisect_right(self._group_starts, row) - 1
+                self._batches = self._file.iter_batches(_CURSOR_ROWS, [group], [self._column], use_threads=False)
+                self._start, self._group_stop = self._group_starts[group : group + 2]
+                self._cells = []
+            while row >= self._start + len(self._cells):
+                self._start += len(self._cells)
+                self._cells = next(self._batches).column(0)
+            return self._cells[row - self._start].as_py()

@@ -100,8 +100,13 @@ class Table:
     def _splits_by_line(self) -> bool:
         """Whether each line is one row, whatever quotes it holds: many TSV files do not escape theirs."""
         if len(self.columns) == 1:
-            return True
+            return self._file.suffix != ".csv" or not self._is_one_quoted_column()
         return self._separator == "\t" and all(self._is_whole_row(line) for line in self._body() if line.strip())
+
+    def _is_one_quoted_column(self) -> bool:
+        with suppress(csv.Error):
+            return all(len(cells) <= 1 for cells in csv.reader(self._body(), delimiter=self._separator, strict=True))
+        return False
 
     def _is_whole_row(self, line: str) -> bool:
         cells = line.split("\t")
@@ -157,7 +162,7 @@ def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> 
                 rows.append(Row(number, cells))
     if not rows:
         return None
-    named = [row for row in rows[:_MOST_TITLE_ROWS] if all(column.matches(row.cells) for column in needed)]
+    named = [row for row in rows[:_MOST_TITLE_ROWS] if needed and all(column.matches(row.cells) for column in needed)]
     # By the last filled cell, since pandas leaves the first name blank.
     widths = [max(place for place, cell in enumerate(row.cells) if cell.strip()) for row in rows]
     usual_width = Counter(widths).most_common(1)[0][0]

@@ -101,11 +101,13 @@ class RankActor:
         _choose_interface(seat.where.address)
         from muster_workers.runner import Runner  # imports torch, which must see those variables
 
-        device = seat.device
-        if device != "cpu" and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
-            print(f"Warning: Ray's GPUs on this node are only logical, so this rank runs on the CPU, not {device}")
-            device = "cpu"
-        return Runner(seat.rank, seat.size, device, threads=self._threads, cache_bytes=self._settings.model_cache_bytes)
+        devices = seat.devices
+        if devices != ["cpu"] and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+            print(f"Warning: Ray's GPUs on this node are only logical, so this rank runs on the CPU, not {devices[0]}")
+            devices = ["cpu"]
+        return Runner(
+            seat.rank, seat.size, devices, threads=self._threads, cache_bytes=self._settings.model_cache_bytes
+        )
 
 
 def _choose_interface(address: str) -> None:

@@ -22,7 +22,7 @@ class Seat:
     size: int
     spans_nodes: bool
     where: Whereabouts
-    device: str
+    devices: list[str]
     environment: dict[str, str]
 
     def info(self) -> RankInfo:
@@ -48,9 +48,9 @@ def seat(actors: Sequence[Whereabouts]) -> list[Seat]:
                 "NODE_RANK": node_rank,
                 "CUDA_VISIBLE_DEVICES": ",".join(visible),  # if unset, a CPU rank would see every GPU
             }
-            device = f"cuda:{min(map(visible.index, gpus))}" if gpus else "cpu"
+            devices = [f"cuda:{place}" for place in sorted(map(visible.index, gpus))] or ["cpu"]
             variables = {name: str(value) for name, value in environment.items()}
-            seats[i] = Seat(rank, len(actors), len(neighbours) < len(actors), actors[i], device, variables)
+            seats[i] = Seat(rank, len(actors), len(neighbours) < len(actors), actors[i], devices, variables)
     return [seats[i] for i in range(len(actors))]
 
 

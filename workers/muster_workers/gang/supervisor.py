@@ -51,7 +51,7 @@ class Supervisor:
         known = next((each for each in self._progress.values() if each.total is not None), Progress())
         return known.model_copy(update={"done": sum(each.done for each in self._progress.values())})
 
-    async def run(self, job: Assignment, stall_timeout_s: float) -> Outcome:
+    async def run(self, job: Assignment, stall_timeout_s: float, advice_on_memory: str) -> Outcome:
         """Unless the outcome has a result, or if this is cancelled, the gang is unfit for use: call `stop`."""
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
@@ -66,6 +66,8 @@ class Supervisor:
         try:
             return await self._run_on_ranks(job, stall_timeout_s)
         except _Fault as fault:
+            if fault.error.code == ErrorCode.OUT_OF_MEMORY and not fault.error.traceback:  # killed, so it gave none
+                fault.error.message += f"; {advice_on_memory}"
             return Outcome(error=fault.error)
 
     async def stop(self, error: JobError | None = None) -> JobError | None:

@@ -2,8 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import pyarrow as pa
@@ -11,16 +10,15 @@ from pydantic import BaseModel
 
 from muster_workers.assignment import Artifacts
 from muster_workers.data.parquet import from_parquet, to_parquet
+from muster_workers.iterators import mapped
 from muster_workers.kinds.base import Findings, Kind, P
 from muster_workers.storage import Missing, layout
 
-T = TypeVar("T")
+_STORING_THREADS = 4
 
 
 class Unit(BaseModel):
     number: int
-    start: int
-    """The place of its first row among all rows."""
     size: int
     input_sha256: str
 
@@ -74,29 +72,43 @@ class UnitKind(Kind[P], Generic[P, PlanT, PartialT]):
         """Whether a `retry` should reopen this finished unit."""
         return False
 
-    def cut(self, rows: Iterable[Sequence[Any]], schema: pa.Schema, unit_size: int) -> list[Unit]:
-        """Store the rows unit by unit, so that a rank reads only its own and the source may change."""
-        units: list[Unit] = []
-        for number, chunk in enumerate(batched(rows, unit_size)):
+    def survey(self) -> None:
+        """Runs on every rank just before `plan`, for any reading that rank 0 should not do alone."""
+
+    def cut(self, chunks: Iterable[Sequence[Sequence[Any]]], schema: pa.Schema) -> list[Unit]:
+        """Store each chunk of rows as a unit, so that a rank reads only its own and the source may change."""
+
+        def store(chunk: Sequence[Sequence[Any]]) -> tuple[int, str]:
             data = to_parquet(pa.table(list(map(list, zip(*chunk, strict=True))), schema=schema))
             sha256 = hashlib.sha256(data).hexdigest()
             self.context.storage.put(layout.unit_input_key(self._job_id, sha256), data)
-            units.append(Unit(number=number, start=number * unit_size, size=len(chunk), input_sha256=sha256))
             self.context.meter.beat()
-        return units
+            return len(chunk), sha256
+
+        stored = enumerate(mapped(store, chunks, _STORING_THREADS))
+        return [Unit(number=number, size=size, input_sha256=sha256) for number, (size, sha256) in stored]
+
+    def rows_of(self, unit: Unit) -> pa.Table:
+        return from_parquet(self.context.storage.get(layout.unit_input_key(self._job_id, unit.input_sha256)))
 
     def run(self) -> Findings | None:
         group = self.context.group
-        plan, finished = group.broadcast(self._take_stock() if group.rank == 0 else None)
+        leads = group.rank == 0
+        plan: PlanT | None = group.broadcast(self._stored_plan() if leads else None)
+        if plan is None:
+            self.survey()
+            plan = group.broadcast(self._new_plan() if leads else None)
+        finished = group.broadcast(self._finished_units(plan) if leads else None)
         self.context.meter.expect(plan.rows, self.counts)
         mine = {}
         plan_hash = _hash(plan)
         for number in group.pull(len(plan.units)):
             commit = self._finish(plan, plan_hash, plan.units[number], finished.get(number))
             mine[number] = commit.partial, commit.artifacts
-        everyones = {number: done for share in group.gather(mine) for number, done in share.items()}
-        if group.rank != 0:
+        shares = group.gather({} if leads else mine)  # sending its own to itself would take several copies
+        if not leads:
             return None
+        everyones = {number: done for share in (mine, *shares) for number, done in share.items()}
         in_order = [everyones[unit.number] for unit in plan.units]
         for _, artifacts in in_order:
             self.context.artifacts |= artifacts
@@ -106,22 +118,28 @@ class UnitKind(Kind[P], Generic[P, PlanT, PartialT]):
     def _job_id(self) -> str:
         return self.context.assignment.job_id
 
-    def _take_stock(self) -> tuple[PlanT, dict[int, str]]:
-        """The job's plan, and for each finished unit the job that holds it."""
-        storage = self.context.storage
+    def _stored_plan(self) -> PlanT | None:
         try:
-            plan = self.plan_type.model_validate_json(storage.get(layout.plan_key(self._job_id)))
+            return self.plan_type.model_validate_json(self.context.storage.get(layout.plan_key(self._job_id)))
         except Missing:
-            # A retry plans anew too. If its input has changed, so has the hash, and nothing is reused.
-            plan = self.plan()
-            storage.put(layout.plan_key(self._job_id), plan.model_dump_json().encode())
+            return None
+
+    def _new_plan(self) -> PlanT:
+        """A retry plans anew too. If its input has changed, so has the hash, and nothing is reused."""
+        plan = self.plan()
+        self.context.storage.put(layout.plan_key(self._job_id), plan.model_dump_json().encode())
+        return plan
+
+    def _finished_units(self, plan: PlanT) -> dict[int, str]:
+        """For each, the job that holds it."""
+        storage = self.context.storage
         finished = {
             int(name.removesuffix(".json")): job_id
             for job_id in reversed([self._job_id, *self.context.assignment.earlier_jobs])
             for name in storage.children(layout.units_folder(job_id, _hash(plan)))
         }
         print(f"Planned {plan.rows:,} {self.counts}. Units finished so far: {len(finished):,} of {len(plan.units):,}")
-        return plan, finished
+        return finished
 
     def _finish(self, plan: PlanT, plan_hash: str, unit: Unit, holder: str | None) -> Commit[PartialT]:
         storage = self.context.storage
@@ -129,8 +147,7 @@ class UnitKind(Kind[P], Generic[P, PlanT, PartialT]):
         if commit:
             self.context.meter.advance(unit.size)
         else:
-            rows = from_parquet(storage.get(layout.unit_input_key(self._job_id, unit.input_sha256)))
-            partial = self.run_unit(plan, unit, rows)
+            partial = self.run_unit(plan, unit, self.rows_of(unit))
             commit = self._commit_type(partial=partial, artifacts=self.context.take_artifacts())
             holder = None
         if holder != self._job_id:
@@ -157,12 +174,6 @@ class UnitKind(Kind[P], Generic[P, PlanT, PartialT]):
     @property
     def _commit_type(self) -> type[Commit[PartialT]]:
         return Commit[self.partial_type]  # type: ignore[name-defined]
-
-
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
 
 
 def _hash(plan: Plan) -> str:

@@ -1,7 +1,9 @@
 """What a source of models implements."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from muster.wire.analyze import InputSpec
@@ -9,8 +11,18 @@ from muster.wire.evaluate import Task
 from muster.wire.models import ModelParams
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, JobFailure
-from muster_workers.models.classifier import Classifier
+from muster_workers.models.loaded import Loaded
 from muster_workers.models.weights import Checkpoint
+from muster_workers.user_code import UserCode
+
+
+class Need(NamedTuple):
+    """What a model is loaded for, and from."""
+
+    task: Task
+    revision: str | None
+    checkpoint: Checkpoint | None
+    dtype: torch.dtype
 
 
 class ModelSource(ABC):
@@ -21,6 +33,7 @@ class ModelSource(ABC):
         self.params = params
         self.inputs = inputs
         self.name = params.model_name
+        self.code = UserCode(params.code or "", inputs)
 
     @abstractmethod
     def pin(self, *, with_weights: bool) -> str | None:
@@ -34,9 +47,9 @@ class ModelSource(ABC):
     def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]: ...
 
     @abstractmethod
-    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
+    def load(self, need: Need) -> Loaded:
         """The model on the CPU, with the checkpoint's weights or else the published ones."""
 
     def require_images(self, task: Task) -> None:
-        if task != "image-classification":
+        if task not in ("image-classification", "custom"):
             raise BadInput(f"{self.params.model} takes images, so it cannot do {task}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import chain
 
-from muster_workers.models.classifier import Classifier
+from muster_workers.models.loaded import Loaded
 
 
 class ModelCache:
@@ -11,9 +11,9 @@ class ModelCache:
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
-        self._models: dict[str, Classifier] = {}
+        self._models: dict[str, Loaded] = {}
 
-    def get(self, key: str, load: Callable[[], Classifier]) -> tuple[Classifier, bool]:
+    def get(self, key: str, load: Callable[[], Loaded]) -> tuple[Loaded, bool]:
         """The model, and whether it was already here."""
         cached = self._models.pop(key, None)
         model = cached or load()
@@ -24,5 +24,5 @@ class ModelCache:
         return model, cached is not None
 
 
-def _size(model: Classifier) -> int:
+def _size(model: Loaded) -> int:
     return sum(tensor.nbytes for tensor in chain(model.module.parameters(), model.module.buffers()))

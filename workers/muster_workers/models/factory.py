@@ -1,40 +1,30 @@
 """`python:MODULE:FACTORY`, a function in the user's own code that returns an `nn.Module`."""
 
-import importlib
-import importlib.machinery
-import importlib.util
-import sys
-import zipfile
-from functools import cached_property, partial
-from pathlib import Path
-from types import ModuleType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from muster.wire.analyze import InputSpec
-from muster.wire.base import suggestion
-from muster.wire.evaluate import Task
 from muster_workers.failures import BadInput, UserCodeFailed, blame
-from muster_workers.models.base import ModelSource
+from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
-from muster_workers.models.fingerprint import fingerprint
 from muster_workers.models.images import to_unit_tensor
-from muster_workers.models.weights import Checkpoint, some_of
+from muster_workers.models.language import LANGUAGE_TASKS, LanguageModel
+from muster_workers.models.loaded import Loaded
+from muster_workers.models.weights import some_of
 
 
 class Factory(ModelSource):
-    """It changes the process for good, which is why a gang that ran one is never reused."""
-
     failure = UserCodeFailed
 
     def pin(self, *, with_weights: bool) -> str:
-        self._function()  # imported now, outside any device context
-        return fingerprint(self._code)
+        self.code.function(self.name)  # imported now, outside any device context
+        return self.code.sha256
 
     def build(self, revision: str | None, seed: int = 0) -> nn.Module:
-        function = self._function()
+        function = self.code.function(self.name)
         torch.manual_seed(seed)  # so that all ranks build the same model
         with blame(UserCodeFailed, f"{self.name} raised"):
             module = function(**self.params.model_args)
@@ -57,25 +47,34 @@ class Factory(ModelSource):
                 return [InputSpec(shape=[*steps, width])]
         raise BadInput(f"Cannot tell what {self.name} takes from its first layer; give `inputs`")
 
-    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
-        module = self.build(revision)
-        warnings = []
-        if checkpoint:
-            checkpoint.load_into(module)
+    def load(self, need: Need) -> Loaded:
+        module, warnings = self.build(need.revision), []
+        if need.checkpoint:
+            need.checkpoint.load_into(module)
         elif random_layers := self._random_layers(module):
             warnings.append(
                 f"{self.name} leaves {some_of(random_layers)} randomly initialised (here with seed 0), "
                 "so these scores are those of an untrained model; give `weights`"
             )
         preprocess, classes = self._carried(module, "preprocess"), self._carried(module, "classes")
-        if preprocess is None:
-            if task != "image-classification":
-                raise BadInput(f"For {task}, {self.name} needs a `preprocess` that turns a text into a tensor")
+        if preprocess is None and need.task == "image-classification":
             preprocess = partial(to_unit_tensor, channels=getattr(_first_layer(module), "in_channels", None))
-        return Classifier(module, preprocess, None if classes is None else _in_order(classes), warnings)
+        if need.task == "custom":
+            return Loaded(module, preprocess, warnings)
+        if preprocess is None:
+            raise BadInput(f"For {need.task}, {self.name} needs a `preprocess` that turns a text into a tensor")
+        if need.task not in LANGUAGE_TASKS:
+            return Classifier(module, preprocess, warnings, classes=None if classes is None else _in_order(classes))
+        start, window = (self._attribute(module, name) for name in ("start_token", "window"))
+        if not isinstance(start, int):
+            raise BadInput(f"For {need.task}, {self.name} needs a `start_token`: the id that begins a document")
+        return LanguageModel(module, preprocess, warnings, start_token=start, longest=window)
+
+    def _attribute(self, module: nn.Module, name: str) -> Any:
+        return getattr(self.code.module(self.name.partition(":")[0]), name, getattr(module, name, None))
 
     def _carried(self, module: nn.Module, name: str) -> Any:
-        value = getattr(self._python_module, name, getattr(module, name, None))
+        value = self._attribute(module, name)
         # A count of classes, or a layer that `forward` runs itself, merely shares the name.
         return None if isinstance(value, int) or any(value is layer for layer in module.children()) else value
 
@@ -89,48 +88,6 @@ class Factory(ModelSource):
             for name, weight in module.named_parameters()
             if nn.parameter.is_lazy(weight) or not torch.allclose(weight, other[name], 0, 0, equal_nan=True)
         ]
-
-    def _function(self) -> Any:
-        module, name = self._python_module, self.name.partition(":")[2]
-        if not callable(getattr(module, name, None)):
-            functions = [each for each, value in vars(module).items() if callable(value)]
-            raise BadInput(f"{module.__name__} has no function {name!r}{suggestion(name, functions)}")
-        return getattr(module, name)
-
-    @cached_property
-    def _code(self) -> Path:
-        return self.inputs.file_or_folder(self.params.code or "")
-
-    @cached_property
-    def _python_module(self) -> ModuleType:
-        name = self.name.partition(":")[0]
-        package = name.partition(".")[0]
-        for folder in self._roots():
-            if spec := importlib.machinery.PathFinder.find_spec(package, [str(folder)]):
-                break
-        else:
-            beside = [self._code.stem] if self._code.suffix == ".py" else []
-            raise BadInput(f"{self.params.code} has no module {package!r}{suggestion(package, beside)}")
-        sys.path.insert(0, str(folder))
-        sys.dont_write_bytecode = True  # the folder is the user's
-        with blame(UserCodeFailed, f"Importing {name} raised"):
-            # From its spec, since a plain import would give any module of that name that is already loaded.
-            sys.modules[package] = importlib.util.module_from_spec(spec)
-            if spec.loader:
-                spec.loader.exec_module(sys.modules[package])
-            return importlib.import_module(name)
-
-    def _roots(self) -> list[Path]:
-        """The folders in which the module may lie."""
-        if self._code.is_dir():
-            return [self._code, *([self._code.parent] if (self._code / "__init__.py").exists() else [])]
-        if self._code.suffix == ".py":
-            return [self._code.parent]
-        if not zipfile.is_zipfile(self._code):
-            raise BadInput(f"{self.params.code} is not a .py file, a folder or a zip")
-        folder = self.inputs.unzipped(self._code, self._code.name)
-        # Zipping a folder puts everything one level down.
-        return [folder, *sorted(child for child in folder.iterdir() if child.is_dir())]
 
 
 def _first_layer(module: nn.Module) -> nn.Module | None:

@@ -1,8 +1,9 @@
 """`hf:REPO_OR_FOLDER`. A repository's own code is run only with `trust_remote_code`."""
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,22 @@ from muster.wire.models import ModelParams
 from muster.wire.uris import upload_reference
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, UserCodeFailed, blame
-from muster_workers.models.base import ModelSource
-from muster_workers.models.classifier import Classifier, Prepared, logits_in
+from muster_workers.models import hf_text
+from muster_workers.models.base import ModelSource, Need
+from muster_workers.models.classifier import Classifier
 from muster_workers.models.fingerprint import fingerprint
 from muster_workers.models.hub import hub_file, hub_folder
 from muster_workers.models.images import in_mode, mode_for
+from muster_workers.models.language import LANGUAGE_TASKS
+from muster_workers.models.loaded import Loaded
 from muster_workers.models.vetting import vet
-from muster_workers.models.weights import Checkpoint, refuse_random_layers, some_of
+from muster_workers.models.weights import refuse_random_layers, some_of
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken"]
 _AUTO_CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
     "image-classification": "AutoModelForImageClassification",
+    **dict.fromkeys(LANGUAGE_TASKS, "AutoModelForCausalLM"),
 }
 _AUDIO_SAMPLES = 16_000  # one second
 
@@ -52,15 +57,7 @@ class HuggingFace(ModelSource):
 
     def build(self, revision: str | None) -> nn.Module:
         config = self._config(revision)
-        named = config.architectures[0] if config.architectures else None
-        architecture: Any = self._own_class(revision, config, named or "AutoModel") or (
-            getattr(transformers, named, None) if named else transformers.MODEL_MAPPING[type(config)]
-        )
-        if architecture is None:  # the bare model would do, but its head would go uncounted
-            raise BadInput(
-                f"transformers has no {named}{suggestion(named or '', dir(transformers))} "
-                "Name the class in `model_args`, as `architectures: [NAME]`"
-            )
+        architecture = self._named_architecture(revision, config)
         module = architecture._from_config(config, dtype=torch.float32)
         if module._can_set_experts_implementation():
             module.set_experts_implementation("batched_mm")  # the others' work depends on real routing
@@ -73,7 +70,7 @@ class HuggingFace(ModelSource):
         specs = []
         if module.main_input_name == "input_ids":
             positions = getattr(config, "max_position_embeddings", None)
-            if positions and 0 < positions < sequence_length and _position_table(module):
+            if positions and 0 < positions < sequence_length and hf_text.position_table(module):
                 raise BadInput(f"{self.name} takes at most {positions} tokens; lower `sequence_length`")
             specs.append(InputSpec(name="input_ids", shape=tokens, dtype="int64"))
         elif module.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
@@ -89,20 +86,21 @@ class HuggingFace(ModelSource):
             specs.append(InputSpec(name="decoder_input_ids", shape=tokens, dtype="int64"))
         return specs
 
-    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
-        folder = self._vetted(self._folder(revision, _SMALL_FILES))
-        module, warnings = self._load(task, revision, checkpoint)
-        classes = [module.config.id2label[index] for index in range(module.config.num_labels)]
-        if task == "text-classification":
-            return _TextClassifier(module, self._tokenizer(folder, module), classes, warnings)
-        with blame(BadInput, f"Cannot load the image processor of {self.name}"):
-            processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=self._trusted)
-        mode = mode_for(_image_shape(module.config)[0]) or "RGB"
-
-        def preprocess(image: Any) -> Any:
-            return processor(in_mode(image, mode), return_tensors="pt")["pixel_values"][0]
-
-        return Classifier(module, preprocess, classes, warnings)
+    def load(self, need: Need) -> Loaded:
+        folder = self._vetted(self._folder(need.revision, _SMALL_FILES))
+        module, warnings, files = self._load(need)
+        loaded: Loaded
+        if need.task == "custom":
+            loaded = Loaded(module, self._any_processor(folder))
+        elif need.task in LANGUAGE_TASKS:
+            loaded = hf_text.language_model(module, self._tokenizer(folder), self.name)
+        else:
+            classes = [module.config.id2label[index] for index in range(module.config.num_labels)]
+            if need.task == "text-classification":
+                loaded = hf_text.classifier(module, self._tokenizer(folder), classes)
+            else:
+                loaded = Classifier(module, self._image_transform(folder, module), classes=classes)
+        return replace(loaded, warnings=warnings, weight_files=files, casts_itself=True)
 
     @cached_property
     def _own_folder(self) -> Path:
@@ -147,26 +145,40 @@ class HuggingFace(ModelSource):
                 return get_class_from_dynamic_module(reference, self._config_folder(revision))
         return None
 
+    def _named_architecture(self, revision: str | None, config: Any) -> Any:
+        named = config.architectures[0] if config.architectures else None
+        architecture = self._own_class(revision, config, named or "AutoModel") or (
+            getattr(transformers, named, None) if named else transformers.MODEL_MAPPING[type(config)]
+        )
+        if architecture is None:  # the bare model would do, but its head would go uncounted
+            raise BadInput(
+                f"transformers has no {named}{suggestion(named or '', dir(transformers))} "
+                "Name the class in `model_args`, as `architectures: [NAME]`"
+            )
+        return architecture
+
     def _architecture(self, task: Task, revision: str | None, config: Any) -> Any:
-        auto_class = _AUTO_CLASSES[task]
-        if own := self._own_class(revision, config, auto_class):
+        if task == "custom":
+            return self._named_architecture(revision, config)
+        if own := self._own_class(revision, config, _AUTO_CLASSES[task]):
             return own
-        heads = getattr(transformers, auto_class)._model_mapping
-        if type(config) not in heads:
+        heads = getattr(transformers, _AUTO_CLASSES[task])._model_mapping
+        if type(config) not in heads or (task in LANGUAGE_TASKS and config.is_encoder_decoder):
             raise BadInput(f"{self.name} is a {config.model_type} model, which cannot do {task}")
+        if task not in LANGUAGE_TASKS and config.problem_type in ("regression", "multi_label_classification"):
+            raise BadInput(f"{self.name} is made for {config.problem_type}, not for one label a sample")
         choices = heads[type(config)] if isinstance(heads[type(config)], tuple) else (heads[type(config)],)
         return next((each for each in choices if each.__name__ in (config.architectures or [])), choices[0])
 
-    def _load(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> tuple[Any, list[str]]:
-        config = self._config(revision)
-        architecture = self._architecture(task, revision, config)
-        if config.problem_type in ("regression", "multi_label_classification"):
-            raise BadInput(f"{self.name} is made for {config.problem_type}, not for one label a sample")
+    def _load(self, need: Need) -> tuple[Any, list[str], list[Path]]:
+        config, checkpoint = self._config(need.revision), need.checkpoint
+        architecture = self._architecture(need.task, need.revision, config)
+        folder, files = (None, []) if checkpoint else self._weights(need.revision)
         module, report = architecture.from_pretrained(
-            None if checkpoint else self._weights_folder(revision),
+            folder,
             state_dict=checkpoint.tensors() if checkpoint else None,
             config=config,
-            dtype=torch.float32,
+            dtype=need.dtype,
             weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to be refused below, by name
@@ -174,58 +186,36 @@ class HuggingFace(ModelSource):
         origin = checkpoint.name if checkpoint else self.name
         refuse_random_layers(origin, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
         unused = sorted(report["unexpected_keys"])
-        return module, [f"These weights of {origin} are not used: {some_of(unused)}"] if unused else []
+        return module, [f"These weights of {origin} are not used: {some_of(unused)}"] if unused else [], files
 
-    def _weights_folder(self, revision: str | None) -> Path:
+    def _weights(self, revision: str | None) -> tuple[Path, list[Path]]:
         folder = self._folder(revision, ["model.safetensors*", "model-*.safetensors"])
-        return folder if any(folder.glob("model*.safetensors")) else self._folder(revision, ["pytorch_model*.bin"])
+        if files := list(folder.glob("model*.safetensors")):
+            return folder, files
+        folder = self._folder(revision, ["pytorch_model*.bin"])
+        return folder, list(folder.glob("pytorch_model*.bin"))
 
-    def _tokenizer(self, folder: Path, module: Any) -> Any:
+    def _tokenizer(self, folder: Path) -> Any:
         with blame(BadInput, f"Cannot load the tokenizer of {self.name}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trusted)
         # Without its files a tokenizer still loads, and then reads every word as unknown.
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise BadInput(f"{self.name} has no tokenizer files; save the tokenizer beside the model")
-        # A decoder finds each text's end by the config's padding id, so the two must agree.
-        pad_id = getattr(module.config, "pad_token_id", None)
-        if pad_id is not None and 0 <= pad_id < len(tokenizer):
-            tokenizer.pad_token_id = pad_id
-        else:
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-            module.config.pad_token_id = tokenizer.pad_token_id
-        if (positions := getattr(module.config, "max_position_embeddings", None) or 0) > 0:
-            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
-        if table := _position_table(module):
-            reserved = 0 if table.padding_idx is None else table.padding_idx + 1
-            tokenizer.model_max_length = min(tokenizer.model_max_length, table.num_embeddings - reserved)
-            tokenizer.padding_side = "right"  # padding on the left would move every token's position
         return tokenizer
 
+    def _image_transform(self, folder: Path, module: Any) -> Callable[[Any], Any]:
+        with blame(BadInput, f"Cannot load the image processor of {self.name}"):
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=self._trusted)
+        mode = mode_for(_image_shape(module.config)[0]) or "RGB"
+        return lambda image: processor(in_mode(image, mode), return_tensors="pt")["pixel_values"][0]
 
-@dataclass
-class _TextClassifier(Classifier):
-    """Its `preprocess` is a tokenizer, and a batch is padded to its longest text."""
-
-    preprocess: Any
-
-    def prepare(self, sample: str) -> Prepared:
-        encoded = self.preprocess(sample, verbose=False)
-        truncated = len(encoded["input_ids"]) > self.preprocess.model_max_length
-        if truncated:
-            encoded = self.preprocess(sample, truncation=True)
-        return Prepared(dict(encoded), len(encoded["input_ids"]), truncated)
-
-    def logits(self, batch: Sequence[Prepared]) -> torch.Tensor:
-        padded = self.preprocess.pad([sample.value for sample in batch], return_tensors="pt")
-        return logits_in(self.module(**padded.to(self.device)), len(batch))
-
-
-def _position_table(module: nn.Module) -> nn.Embedding | None:
-    """The learned positions, which bound the length of a text, if the model has them."""
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.Embedding) and name.endswith(("position_embeddings", "wpe")):
-            return layer
-    return None
+    def _any_processor(self, folder: Path) -> Any:
+        """None if the model has none, since a custom task may bring its own."""
+        with suppress(BadInput, OSError, ValueError):
+            if not any(folder.glob("*processor_config.json")):
+                return self._tokenizer(folder)
+            return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=self._trusted)
+        return None
 
 
 def _image_shape(config: Any) -> list[int]:

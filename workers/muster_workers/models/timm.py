@@ -10,13 +10,12 @@ from torch import nn
 
 from muster.wire.analyze import InputSpec
 from muster.wire.base import suggestion
-from muster.wire.evaluate import Task
 from muster_workers.failures import BadInput
-from muster_workers.models.base import ModelSource
+from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
 from muster_workers.models.hub import NoSuchFile, hub_file
 from muster_workers.models.images import in_mode, mode_for
-from muster_workers.models.weights import Checkpoint, refuse_random_layers
+from muster_workers.models.weights import refuse_random_layers
 
 
 class Timm(ModelSource):
@@ -34,20 +33,25 @@ class Timm(ModelSource):
     def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]:
         return [InputSpec(shape=[batch_size, *self._data_config(module)["input_size"]])]
 
-    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
-        self.require_images(task)
-        if checkpoint:
+    def load(self, need: Need) -> Classifier:
+        self.require_images(need.task)
+        file = None if need.checkpoint else self._weights_file(need.revision)
+        if need.checkpoint:
             module = self._create()
-            checkpoint.load_into(module)
+            need.checkpoint.load_into(module)
         else:
-            file = self._weights_file(revision)
             overlay = {"file": str(file), "custom_load": False} if file else None
             module = self._create(pretrained=True, pretrained_cfg_overlay=overlay)
-            if module.num_classes != module.pretrained_cfg["num_classes"]:  # timm would drop the head
+            if module.num_classes not in (0, module.pretrained_cfg["num_classes"]):  # timm would drop the head
                 refuse_random_layers(self.params.model, [f"a head with {module.num_classes} classes"])
         config = self._data_config(module)
         transform, mode = create_transform(**config), mode_for(config["input_size"][0]) or "RGB"
-        return Classifier(module, lambda image: transform(in_mode(image, mode)), _classes(module))
+        if need.task != "custom" and not module.num_classes:
+            raise BadInput(f"{self.params.model} has no head, so it gives features and no classes")
+        files = [file] if file else []
+        return Classifier(
+            module, lambda image: transform(in_mode(image, mode)), classes=_classes(module), weight_files=files
+        )
 
     def _create(self, **options: Any) -> Any:
         arguments: dict[str, Any] = self.params.model_args | options

@@ -7,12 +7,10 @@ from torchvision import models
 
 from muster.wire.analyze import InputSpec
 from muster.wire.base import suggestion
-from muster.wire.evaluate import Task
 from muster_workers.failures import BadInput, blame
-from muster_workers.models.base import ModelSource
+from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
 from muster_workers.models.images import in_mode
-from muster_workers.models.weights import Checkpoint
 
 
 class Torchvision(ModelSource):
@@ -44,18 +42,24 @@ class Torchvision(ModelSource):
         frames = [16] if self.name in models.list_models(models.video) else []
         return [InputSpec(shape=[batch_size, 3, *frames, *size])]
 
-    def classifier(self, task: Task, revision: str | None, checkpoint: Checkpoint | None) -> Classifier:
-        self.require_images(task)
-        published = self._published(revision)
-        if checkpoint:
-            module = self.build(revision)
-            checkpoint.load_into(module)
+    def load(self, need: Need) -> Classifier:
+        self.require_images(need.task)
+        published = self._published(need.revision)
+        if need.checkpoint:
+            module = self.build(need.revision)
+            need.checkpoint.load_into(module)
         else:
             with blame(BadInput, f"Cannot load the published weights of {self.name} from {published.url}"):
+                # torch.hub has no lock, so every rank would fetch them.
+                self.inputs.once_on_node(
+                    published.url, lambda: published.get_state_dict(progress=False, check_hash=True)
+                )
                 module = models.get_model(self.name, weights=published, progress=False, **self.params.model_args)
-        transforms, classes = published.transforms(), published.meta["categories"]
+        transforms, classes = published.transforms(), published.meta.get("categories", [])
         same_head = self.params.model_args.get("num_classes", len(classes)) == len(classes)
-        return Classifier(module, lambda image: transforms(in_mode(image, "RGB")), classes if same_head else None)
+        return Classifier(
+            module, lambda image: transforms(in_mode(image, "RGB")), classes=classes if same_head else None
+        )
 
     def _published(self, revision: str | None) -> Any:
         return models.get_model_weights(self.name)[revision]

@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
@@ -21,6 +22,7 @@ class Checkpoint:
     path: Path
     name: str
 
+    @cached_property
     def sha256(self) -> str:
         with blame(BadInput, f"Cannot read {self.name}"), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -30,6 +30,12 @@ class Stored(BaseModel, frozen=True):
     sha256: str
 
 
+class Listed(NamedTuple):
+    key: str
+    size: int
+    version: str
+
+
 class UnfinishedUpload(NamedTuple):
     key: str
     abort: Callable[[], None]
@@ -101,6 +107,14 @@ class Storage(ABC):
     @abstractmethod
     def children(self, folder: str) -> list[str]:
         """The names of the objects and folders right under `folder`."""
+
+    @abstractmethod
+    def describe(self, key: str) -> Listed:
+        """Raises `Missing`."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> list[Listed]:
+        """Every object under `folder`, at any depth. An empty `folder` is the whole storage."""
 
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...

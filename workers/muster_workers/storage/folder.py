@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from muster_workers.failures import StorageFailed, is_disk_full
-from muster_workers.storage.base import CHUNK_BYTES, Missing, Sink, Storage, StoreFull
+from muster_workers.storage.base import CHUNK_BYTES, Listed, Missing, Sink, Storage, StoreFull
 
 _PARTIAL = ".partial-"
 # Left free for SQLite, which may share the disk and must record that the job failed.
@@ -71,6 +71,16 @@ class FolderStorage(Storage):
         with suppress(Missing), _reported("list", path):
             return sorted(child.name for child in path.iterdir() if not child.name.startswith(_PARTIAL))
         return []
+
+    def describe(self, key: str) -> Listed:
+        with _reported("find", self._path(key)):
+            status = self._path(key).stat()
+        return Listed(key, status.st_size, str(status.st_mtime_ns))
+
+    def walk(self, folder: str) -> list[Listed]:
+        paths = (self._path(folder) if folder else self._root).rglob("*")
+        files = sorted(path for path in paths if path.is_file() and not path.name.startswith(_PARTIAL))
+        return [self.describe(path.relative_to(self._root).as_posix()) for path in files]
 
     def delete_folder(self, folder: str) -> None:
         path = self._path(folder)

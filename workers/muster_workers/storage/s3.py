@@ -15,11 +15,11 @@ from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
 from urllib3.exceptions import HTTPError as WireError
 
 from muster_workers.failures import StorageFailed
-from muster_workers.storage.base import CHUNK_BYTES, PRESIGNED_FOR_S, Missing, Sink, Storage, UnfinishedUpload
+from muster_workers.storage.base import CHUNK_BYTES, PRESIGNED_FOR_S, Listed, Missing, Sink, Storage, UnfinishedUpload
 
 if TYPE_CHECKING:
     from botocore.response import StreamingBody
-    from mypy_boto3_s3.type_defs import CompletedPartTypeDef, CopySourceTypeDef
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef, CopySourceTypeDef, ListObjectsV2OutputTypeDef
 
 T = TypeVar("T")
 
@@ -78,14 +78,29 @@ class S3Storage(Storage):
         self.retried("copy", source, lambda: self.client.copy(origin, self.bucket, self._prefix + target))
 
     def children(self, folder: str) -> list[str]:
-        prefix = f"{self._prefix}{folder}/"
-        keys = self.retried("list", folder, lambda: self._list(prefix, delimiter="/"))
-        return sorted(key.removeprefix(prefix).rstrip("/") for key in keys)
+        prefix, names = f"{self._prefix}{folder}/", []
+        for page in self._pages(folder, delimiter="/"):
+            names += [entry["Key"] for entry in page.get("Contents", [])]
+            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        return sorted(name.removeprefix(prefix).rstrip("/") for name in names)
+
+    def describe(self, key: str) -> Listed:
+        head = self.retried("find", key, lambda: self.client.head_object(Bucket=self.bucket, Key=self._prefix + key))
+        return Listed(key, head["ContentLength"], head["ETag"])
+
+    def walk(self, folder: str) -> list[Listed]:
+        return [
+            Listed(entry["Key"].removeprefix(self._prefix), entry.get("Size", 0), entry.get("ETag", ""))
+            for page in self._pages(folder, delimiter="")
+            for entry in page.get("Contents", [])
+        ]
 
     def delete_folder(self, folder: str) -> None:
+        if not folder:
+            raise StorageFailed("'' is not a valid key")
         # One by one, since a batch delete needs a checksum header on which servers disagree.
-        for key in self.retried("list", folder, lambda: self._list(f"{self._prefix}{folder}/", delimiter="")):
-            self.retried("delete", folder, partial(self.client.delete_object, Bucket=self.bucket, Key=key))
+        for key, *_ in self.walk(folder):
+            self.retried("delete", key, partial(self.client.delete_object, Bucket=self.bucket, Key=self._prefix + key))
 
     def uri(self, key: str) -> str:
         return f"s3://{self.bucket}/{self._prefix}{key}"
@@ -129,18 +144,19 @@ class S3Storage(Storage):
         try:
             return retrying(call)
         except (aws.BotoCoreError, aws.ClientError, ResponseParserError, WireError) as error:
-            # A copy begins with a HEAD, whose reply has no body to hold a code.
-            if _code_of(error) in ("NoSuchKey", "NoSuchUpload") or (_code_of(error) == "404" and verb == "copy"):
+            # These begin with a HEAD, whose reply has no body to hold a code.
+            if _code_of(error) in ("NoSuchKey", "NoSuchUpload") or (
+                _code_of(error) == "404" and verb in ("copy", "find")
+            ):
                 raise Missing(f"Cannot {verb} {self.uri(key)}: there is no such object") from error
             raise StorageFailed(f"Cannot {verb} {self.uri(key)}: {error}{_advice(error)}") from error
 
-    def _list(self, prefix: str, *, delimiter: str) -> list[str]:
-        paginator = self.client.get_paginator("list_objects_v2")
-        keys = []
-        for page in paginator.paginate(Bucket=self.bucket, Prefix=prefix, Delimiter=delimiter):
-            keys += [entry["Key"] for entry in page.get("Contents", [])]
-            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
-        return keys
+    def _pages(self, folder: str, *, delimiter: str) -> Iterator["ListObjectsV2OutputTypeDef"]:
+        prefix = self._prefix + (folder and f"{folder}/")
+        ask = partial(self.client.list_objects_v2, Bucket=self.bucket, Prefix=prefix, Delimiter=delimiter)
+        yield (page := self.retried("list", folder, ask))
+        while token := page.get("NextContinuationToken"):
+            yield (page := self.retried("list", folder, partial(ask, ContinuationToken=token)))
 
 
 class _Writer:

@@ -12,6 +12,7 @@ from muster.wire.jobs import ErrorCode, JobError
 from muster_workers.data import shards
 from muster_workers.data.parquet import to_parquet
 from muster_workers.failures import BadInput
+from muster_workers.iterators import batched
 from muster_workers.kinds.base import Findings
 from muster_workers.kinds.download.manifest import read_manifest
 from muster_workers.kinds.download.shard_writer import ShardWriter
@@ -37,7 +38,7 @@ class Download(UnitKind[DownloadParams, Plan, ShardCounts]):
     def plan(self) -> Plan:
         manifest = read_manifest(self.params, self.context.inputs)
         schema = pa.schema((name, pa.string()) for name in manifest.columns)
-        units = self.cut(manifest.rows, schema, self.params.shard_size)
+        units = self.cut(batched(manifest.rows, self.params.shard_size), schema)
         if not units:
             raise BadInput("The manifest has no rows")
         return Plan(units=units)

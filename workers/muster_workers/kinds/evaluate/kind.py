@@ -1,56 +1,51 @@
+import hashlib
 import json
+import pickle
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import islice
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
-from muster.wire.evaluate import EvaluateParams, EvaluateResult
+from muster.wire.evaluate import EvaluateParams, EvaluateResult, Provenance
 from muster.wire.redaction import redact_uri
 from muster_workers.context import RankContext
-from muster_workers.data.parquet import from_parquet, to_parquet
-from muster_workers.failures import BadInput, blame
+from muster_workers.data.datasets import Dataset
+from muster_workers.data.parquet import to_parquet
+from muster_workers.data.places import Unreadable
+from muster_workers.data.webdataset import Index, index_shard
+from muster_workers.failures import BadInput, blame, on_out_of_memory
+from muster_workers.iterators import mapped
 from muster_workers.kinds.base import Findings
-from muster_workers.kinds.evaluate import samples, scores
-from muster_workers.kinds.evaluate.decoding import Unreadable, decode_all
-from muster_workers.kinds.evaluate.labels import class_indices, could_be_indices
-from muster_workers.kinds.evaluate.samples import Dataset, Sample
-from muster_workers.kinds.units import Partial, Plan, Unit, UnitKind, batched
-from muster_workers.models.classifier import Classifier, Prepared
+from muster_workers.kinds.evaluate import predictions, provenance, samples
+from muster_workers.kinds.evaluate.planning import EvaluatePlan, Planner
+from muster_workers.kinds.evaluate.reading import SampleReader, sample_hash
+from muster_workers.kinds.evaluate.samples import Sample
+from muster_workers.kinds.evaluate.tasks import TASKS
+from muster_workers.kinds.evaluate.tasks.base import Ready, Tally, Task, as_64_bits
+from muster_workers.kinds.units import Partial, Unit, UnitKind
+from muster_workers.metrics.definitions import metrics_of
+from muster_workers.metrics.intervals import RESAMPLES, estimate
+from muster_workers.models.base import Need
+from muster_workers.models.loaded import Loaded
 from muster_workers.models.sources import model_source
 from muster_workers.models.weights import Checkpoint
 
-_BATCHES_IN_A_UNIT = 8
-_MOST_LABELS = 100_000
-
-
-class EvaluatePlan(Plan):
-    revision: str | None
-    weights_sha256: str | None
-    labels: list[str]
-    """Each distinct one."""
-    missing_from_source: int
+Skipped = list[tuple[int, str, str]]
+"""The index, name and reason of each unreadable sample."""
 
 
 class UnitScores(Partial):
     scores: bytes
-    """Parquet, in `scores.SCHEMA`."""
-    class_count: int
-    skipped: list[tuple[int, str, str]]
-    """The index, name and reason of each unreadable sample."""
-    truncated: int
-    like_probabilities: bool
-    """Whether all its logits look as if softmax had been applied already."""
+    """Parquet, or nothing if no sample could be read."""
+    skipped: Skipped
     seconds: float
-
-
-class _Ready(NamedTuple):
-    number: int
-    sample: Sample
-    prepared: Prepared
+    device: str
 
 
 class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
@@ -63,104 +58,143 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
     def __init__(self, params: EvaluateParams, context: RankContext) -> None:
         super().__init__(params, context)
         self._source = model_source(params, context.inputs)
-        self._model: Classifier | None = None
-        self._class_of: dict[str, int] | None = None
+        self._reader = SampleReader(context.inputs)
+        self._indices: dict[str, bytes] = {}
+        self._loaded_task: Task[Any] | None = None
         self._skipped_here = 0
 
+    def run(self) -> Findings | None:
+        with closing(self._reader):
+            return super().run()
+
+    def survey(self) -> None:
+        """A tar has no table of contents, so each rank reads the headers of its share of the shards."""
+        group, inputs = self.context.group, self.context.inputs
+        shards = group.broadcast(self._dataset.shards if group.rank == 0 else None)
+        if shards and self.params.limit is None:  # with a limit, the first few may do
+            mine = {
+                uri: zlib.compress(pickle.dumps(index_shard(inputs, uri)), 1)
+                for uri in shards[group.rank :: group.size]
+            }
+            self._indices = {uri: index for share in group.gather(mine) for uri, index in share.items()}
+
     def plan(self) -> EvaluatePlan:
-        dataset, labels = Dataset(self.params, self.context.inputs), dict[str, None]()
-
-        def noting_labels(found: Iterable[Sample]) -> Iterator[Sample]:
-            for sample in found:
-                labels[sample.label] = None
-                if len(labels) > _MOST_LABELS:
-                    raise BadInput(f"The data has over {_MOST_LABELS:,} distinct labels; check `columns.label`")
-                yield sample
-
-        rows = noting_labels(islice(dataset.samples(), self.params.limit))
-        units = self.cut(rows, samples.SCHEMA, self.params.batch_size * _BATCHES_IN_A_UNIT)
+        revision = self._source.pin(with_weights=self._checkpoint is None)
+        for name in filter(None, (self.params.entrypoint, self.params.metrics_entrypoint)):
+            self._source.code.function(name)  # so that a mistake shows before the work, not after it
+        planner = Planner(self.params, self._dataset, self._index_of)
+        units = self.cut(([sample.row() for sample in unit] for unit in planner.units()), samples.SCHEMA)
         if not units:
             raise BadInput(f"{redact_uri(self.params.data)} has no samples")
         return EvaluatePlan(
             units=units,
-            revision=self._source.pin(with_weights=self._checkpoint is None),
-            weights_sha256=self._weights_sha256,
-            labels=[label for label in labels if label],
-            missing_from_source=dataset.missing_from_source,
+            contents=planner.contents,
+            revision=revision,
+            weights_sha256=self._checkpoint.sha256 if self._checkpoint else None,
+            code_sha256=self._source.code.sha256 if self.params.code else None,
         )
 
     def run_unit(self, plan: EvaluatePlan, unit: Unit, rows: pa.Table) -> UnitScores:
-        model, started = self._classifier(plan), time.perf_counter()
-        skipped: list[tuple[int, str, str]] = []
-        ready: Iterable[_Ready] = self._prepare(model, unit, [Sample(**row) for row in rows.to_pylist()], skipped)
-        if self.params.task == "text-classification":  # texts of like length need little padding
-            ready = sorted(ready, key=lambda each: each.prepared.length)
-        tables, class_count, truncated, like_probabilities = [scores.SCHEMA.empty_table()], 0, 0, True
-        for batch in batched(ready, self.params.batch_size):
-            logits = self._logits(model, batch)
-            class_count = logits.size(1)
-            self._class_of = self._class_of or class_indices(plan.labels, model.classes, class_count)
-            labels = [self._class_of[each.sample.label] for each in batch]
-            numbers, names = [each.number for each in batch], [each.sample.name for each in batch]
-            tables.append(scores.score_batch(numbers, names, labels, logits))
-            like_probabilities &= scores.are_probabilities(logits)
-            truncated += sum(each.prepared.truncated for each in batch)
-            self.context.meter.advance(len(batch))
-        return UnitScores(
-            scores=to_parquet(pa.concat_tables(tables).sort_by("index")),
-            class_count=class_count,
-            skipped=skipped,
-            truncated=truncated,
-            like_probabilities=like_probabilities,
-            seconds=time.perf_counter() - started,
-        )
+        task, started = self._task(plan), time.perf_counter()
+        if self.params.runs_user_code():
+            task.seed(unit.number)
+        skipped: Skipped = []
+        scored: dict[str, list[Any]] = {"sample": [], "sample_hash": []}
+        tables = list(task.score(self._ready(task, samples.stored_in(rows), scored, skipped)))
+        scores = b""
+        if scored["sample"]:
+            table = predictions.joined(tables)
+            for name, values in scored.items():
+                table = table.append_column(name, pa.array(values))
+            scores = to_parquet(table)
+        self.context.meter.advance(len(skipped))
+        device = provenance.hardware(self.context.devices)
+        return UnitScores(scores=scores, skipped=skipped, seconds=time.perf_counter() - started, device=device)
 
     def worth_redoing(self, partial: UnitScores) -> bool:
         return bool(partial.skipped)
 
     def merge(self, plan: EvaluatePlan, partials: Sequence[UnitScores]) -> Findings:
-        skipped = [each for partial in partials for each in partial.skipped]
+        params, skipped = self.params, sorted(each for partial in partials for each in partial.skipped)
         self._check_skipped(len(skipped), skipped)
-        table = pa.concat_tables(from_parquet(partial.scores) for partial in partials)
-        if not len(table):
+        if len(skipped) == plan.rows:
             raise BadInput(f"No sample could be read. The first, {skipped[0][1]}: {skipped[0][2]}")
-        model = self._classifier(plan)
-        self.context.save_artifact("predictions.parquet", to_parquet(scores.predictions(table, model.classes)))
         if skipped:
             listed = pa.table(list(map(list, zip(*skipped, strict=True))), ["index", "sample", "reason"])
             self.context.save_artifact("skipped.parquet", to_parquet(listed))
-        class_count = max(partial.class_count for partial in partials)
-        busy_ranks = min(self.context.group.size, len(partials))
+        task = self._task(plan)
+        table = predictions.publish(task, [partial.scores for partial in partials])
+        summary = task.summarize(Tally(table, partial(self._fetch, plan, table)))
+        resamples = RESAMPLES if params.resamples is None else params.resamples
+        metrics = metrics_of(params.task, table.drop_columns(predictions.UNIT))
+        estimates = {name: estimate(metric, len(table), params.seed, resamples) for name, metric in metrics.items()}
+        estimates |= summary.estimates
+        undefined = [name for name, each in estimates.items() if each.value is None]
+        counts_cuts = params.task != "custom" and "truncated" in table.column_names
         result = EvaluateResult(
             samples=len(table),
             skipped=len(skipped),
-            truncated=sum(partial.truncated for partial in partials),
-            missing_from_source=plan.missing_from_source,
-            metrics=scores.metrics(table, class_count),
-            predictions_sha256=scores.predictions_sha256(table),
-            samples_per_s=len(table) * busy_ranks / sum(partial.seconds for partial in partials),
-            revision=plan.revision,
-            warnings=[*model.warnings, *_doubts(plan, partials, model, class_count)],
+            truncated=pc.sum(table["truncated"]).as_py() if counts_cuts else 0,
+            missing_from_source=plan.contents.missing_from_source,
+            metrics={name: each.value for name, each in estimates.items()},
+            intervals={name: each.interval for name, each in estimates.items()},
+            predictions_sha256=_sha256(task.hashed(table.drop_columns(predictions.UNIT))),
+            samples_per_s=len(table)
+            * min(self.context.group.size, len(partials))
+            / sum(each.seconds for each in partials),
+            provenance=Provenance(
+                model=params.model,
+                revision=None if params.source == "python" else plan.revision,
+                weights_sha256=task.model.sha256,
+                code_sha256=plan.code_sha256,
+                data_sha256=_sha256(as_64_bits(table, "sample_hash")),
+                dtype=params.dtype,
+                batch_size=params.batch_size,
+                device="; ".join(sorted({each.device for each in partials})),
+                versions=provenance.versions(params.source),
+            ),
+            warnings=[
+                *task.model.warnings,
+                *plan.contents.warnings,
+                *summary.warnings,
+                *(f"`{name}` is undefined or infinite on this data" for name in undefined),
+            ],
+            **summary.fields,
         )
         return Findings(result)
 
-    def _prepare(
-        self, model: Classifier, unit: Unit, found: list[Sample], skipped: list[tuple[int, str, str]]
-    ) -> Iterator[_Ready]:
-        contents = decode_all(found, self.params.task, self.context.inputs)
-        for number, (sample, content) in enumerate(zip(found, contents, strict=True), unit.start):
-            if isinstance(content, Unreadable):
-                skipped.append((number, sample.name, str(content)))
+    def _ready(
+        self, task: Task[Any], unit: list[Sample], scored: dict[str, list[Any]], skipped: Skipped
+    ) -> Iterator[Ready]:
+        """The readable samples, in order. Each is noted in `scored`, and each other one in `skipped`."""
+
+        def prepare(sample: Sample) -> tuple[Sample, int, Any]:
+            with blame(self._source.failure, f"Preprocessing the sample {sample.name} raised"):
+                try:
+                    for cell in sample.cells.values():
+                        if isinstance(cell, Unreadable):
+                            raise cell
+                    if not sample.label and self.params.task not in ("language-modeling", "custom"):
+                        raise Unreadable("it has no label")
+                    return sample, sample_hash(sample), task.prepare(sample)
+                except Unreadable as reason:
+                    return sample, 0, reason
+
+        filled = self._reader.filled(unit)
+        # A user's own `preprocess` may not be safe on several threads.
+        threads = torch.get_num_threads() if task.decodes and self.params.source != "python" else 1
+        for sample, digest, value in mapped(prepare, filled, threads) if threads > 1 else map(prepare, filled):
+            self.context.meter.beat()
+            if isinstance(value, Unreadable):
+                skipped.append((sample.number, sample.name, str(value).encode(errors="backslashreplace").decode()))
                 self._skipped_here += 1
                 self._check_skipped(self._skipped_here, skipped)
-                self.context.meter.advance(1)
-                continue
-            with blame(self._source.failure, f"Preprocessing the sample {sample.name} raised"):
-                prepared = model.prepare(content)
-            self.context.meter.beat()
-            yield _Ready(number, sample, prepared)
+            else:
+                scored["sample"].append(sample.name)
+                scored["sample_hash"].append(digest)
+                yield Ready(sample.number, sample.name, sample.label, value)
 
-    def _check_skipped(self, count: int, skipped: list[tuple[int, str, str]]) -> None:
+    def _check_skipped(self, count: int, skipped: Skipped) -> None:
         if count > self.params.max_skipped:
             _, name, reason = skipped[-1]
             raise BadInput(
@@ -168,58 +202,66 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
                 f"unreadable samples, raise `max_skipped` (now {self.params.max_skipped})"
             )
 
-    def _logits(self, model: Classifier, batch: list[_Ready]) -> torch.Tensor:
-        with blame(self._source.failure, f"The model raised on the batch with {batch[0].sample.name}"):
-            with torch.inference_mode():
-                logits = model.logits([each.prepared for each in batch])
-            logits = logits.to("cpu", torch.float64)
-        for each, finite in zip(batch, logits.isfinite().all(dim=1).tolist(), strict=True):
-            if not finite:
-                raise self._source.failure(
-                    f"The model gives NaN or infinite logits for the sample {each.sample.name} "
-                    f"in {self.params.dtype}; check its weights and `dtype`"
-                )
-        return logits
+    def _fetch(self, plan: EvaluatePlan, table: pa.Table, rows: Sequence[int]) -> list[Sample]:
+        numbers, units = ([table[name][row].as_py() for row in rows] for name in ("index", predictions.UNIT))
+        found = []
+        for unit in set(units):
+            stored = self.rows_of(plan.units[unit])
+            found += samples.stored_in(stored.filter(pc.is_in(stored["index"], pa.array(numbers))))
+        by_number = {each.number: each for each in self._reader.filled(sorted(found, key=lambda each: each.number))}
+        return [by_number[number] for number in numbers]
+
+    def _index_of(self, shard: str) -> Index:
+        packed = self._indices.get(shard)
+        return pickle.loads(zlib.decompress(packed)) if packed else index_shard(self.context.inputs, shard)
+
+    @cached_property
+    def _dataset(self) -> Dataset:
+        of_images = self.params.task in ("image-classification", "custom")
+        return Dataset(self.context.inputs, self.params.data, of_images=of_images)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
         uri = self.params.weights
         return Checkpoint(self.context.inputs.file(uri), redact_uri(uri)) if uri else None
 
-    @cached_property
-    def _weights_sha256(self) -> str | None:
-        return self._checkpoint.sha256() if self._checkpoint else None
-
-    def _classifier(self, plan: EvaluatePlan) -> Classifier:
-        if self._model is None:
+    def _task(self, plan: EvaluatePlan) -> Task[Any]:
+        if self._loaded_task is None:
             params, started = self.params, time.perf_counter()
-            identity = [
+            # With the owner, since a hash alone must not reach another owner's upload.
+            origin = [
                 params.model,
-                params.model_args,
-                params.task,
-                params.dtype,
                 plan.revision,
                 plan.weights_sha256,
-                params.model_folder and self.context.assignment.owner,  # a hash alone must not reach another's upload
+                params.model_folder and self.context.assignment.owner,
             ]
-            self._model, cached = self.context.models.get(json.dumps(identity), lambda: self._load(plan))
+            identity = json.dumps([*origin, params.model_args, params.task, params.dtype])
+            model, cached = self.context.models.get(identity, lambda: self._load(plan))
             took = "was already loaded" if cached else f"loaded in {time.perf_counter() - started:.1f} s"
-            print(f"{params.model} {took} on {self._model.device}")
-            for warning in self._model.warnings:
+            print(f"{params.model} {took} on {', '.join(map(str, self.context.devices))}")
+            for warning in model.warnings:
                 print(f"Warning: {warning}")
-        return self._model
+            self._loaded_task = TASKS[params.task](params, plan.contents, model, self._source, self.context)
+        return self._loaded_task
 
-    def _load(self, plan: EvaluatePlan) -> Classifier:
-        if self._weights_sha256 != plan.weights_sha256:
-            raise BadInput(f"{redact_uri(self.params.weights or '')} changed while the job ran; retry it")
-        with blame(self._source.failure, f"Cannot load {self.params.model}"):
-            model = self._source.classifier(self.params.task, plan.revision, self._checkpoint)
-            model.move(self.context.group.device, getattr(torch, self.params.dtype))
+    def _load(self, plan: EvaluatePlan) -> Loaded:
+        params, checkpoint = self.params, self._checkpoint
+        if checkpoint and checkpoint.sha256 != plan.weights_sha256:
+            raise BadInput(f"{checkpoint.name} changed while the job ran; retry it")
+        need = Need(params.task, plan.revision, checkpoint, getattr(torch, params.dtype))
+        with (
+            on_out_of_memory(f"{params.model} does not fit; try `dtype` bfloat16, or more `gpus_per_worker`"),
+            blame(self._source.failure, f"Cannot load {params.model}"),
+        ):
+            model = self._source.load(need)
+            if self.context.group.rank == 0:  # the others would only hash the same bytes
+                model.sha256 = plan.weights_sha256 or model.weights_sha256()
+            model.move(self.context.devices, need.dtype)
         return model
 
 
-def _doubts(plan: EvaluatePlan, partials: Sequence[UnitScores], model: Classifier, class_count: int) -> Iterator[str]:
-    if could_be_indices(class_indices(plan.labels, model.classes, class_count), class_count):
-        yield "The labels were read as the model's class names, but would do as indices too; check `label_name`"
-    if all(partial.like_probabilities for partial in partials):
-        yield "The model seems to give probabilities, not logits, so `log_loss` and `score` are off; drop its softmax"
+def _sha256(parts: Iterator[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

@@ -2,38 +2,130 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from muster.wire.base import suggestion
 from muster_workers.failures import BadInput
 
 _INDEX = re.compile(r"\+?(\d{1,9})([.,]0*)?")  # a spreadsheet may write 1 as 1.0
+_SYNSET = re.compile(r"n\d{8}")
+_NAMELESS = re.compile(r"LABEL_\d+")
+_TRUTH = {"false": 0, "true": 1}
 
 
-def class_indices(labels: Sequence[str], classes: Sequence[str] | None, class_count: int) -> dict[str, int]:
-    """The class of each of the dataset's distinct labels.
+class Matching(NamedTuple):
+    class_of: dict[str, int]
+    doubts: list[str]
+
+
+def match_labels(
+    labels: Sequence[str],
+    classes: Sequence[str] | None,
+    class_count: int,
+    label_map: Mapping[str, int | str] = {},
+    data_classes: Sequence[str] | None = None,
+) -> Matching:
+    """The class of each of the data's distinct labels. `data_classes` is what the data says its numbers stand for.
 
     It looks at all of them together: if the classes are named "1" to "5", a lone "1" could mean either of two.
     """
     if classes is not None and len(classes) != class_count:
         raise BadInput(f"The model names {len(classes)} classes, but gives {class_count} logits")
-    by_name = _indices_by_name(classes or [])
-    named = {label: found for label in labels if (found := by_name.get(label) or by_name.get(_plain(label)))}
-    if len(named) < len(labels) and any(_INDEX.fullmatch(name) for name in classes or []):
+    has_names = not all(map(_NAMELESS.fullmatch, classes or []))
+    by_name, doubts = _indices_by_name(classes or []), []
+    if any(_SYNSET.fullmatch(str(each).lower()) for each in (*labels, *label_map.values(), *(data_classes or []))):
+        by_name = _synsets(classes if has_names else None, class_count) | by_name
+        if not has_names:
+            doubts.append("The model names no classes, so they were taken to be ImageNet's in the usual order")
+    meant = {label: mapped_label(label, label_map) for label in labels}
+    if data_classes:
+        numbered = {label: number for label in labels if (number := as_index(label)) is not None}
+        names = {label: data_classes[number] for label, number in numbered.items() if number < len(data_classes)}
+        renamed = {label: mapped_label(name, label_map) for label, name in names.items() if meant[label] == label}
+        # The data and the model may number the same classes differently.
+        if all(isinstance(name, int) or len(_lookup(by_name, name)) == 1 for name in renamed.values()):
+            meant |= renamed
+        elif has_names and not _agree(data_classes, by_name):
+            raise BadInput(
+                f"The data numbers its classes as {list(data_classes[:10])}, "
+                f"and the model as {list((classes or [])[:10])}; say which is which in `label_map`"
+            )
+        elif has_names and len(data_classes) != class_count:
+            raise BadInput(f"The data has {len(data_classes)} classes, and the model {class_count}; give `label_map`")
+    class_of = _classes_of(meant, by_name, classes, class_count)
+    numbers = {label: as_index(str(name)) for label, name in meant.items()}
+    if numbers != class_of and all(number in range(class_count) for number in numbers.values()):
+        doubts.append(
+            "The labels were read as the model's class names, but would do as indices too; check `label_name`"
+        )
+    if (present := len(set(class_of.values()))) < class_count:
+        how = "; its labels were read as the model's own indices" if numbers == class_of and not label_map else ""
+        doubts.append(
+            f"The data has {present:,} of the model's {class_count:,} classes, and is scored against all{how}"
+        )
+    return Matching(class_of, doubts)
+
+
+def as_index(label: str) -> int | None:
+    return int(number[1]) if (number := _INDEX.fullmatch(label)) else None
+
+
+def mapped_label(label: str, label_map: Mapping[str, int | str]) -> int | str:
+    if label in label_map or not label_map:
+        return label_map.get(label, label)
+    return next((target for source, target in label_map.items() if _plain(source) == _plain(label)), label)
+
+
+def _classes_of(
+    meant: Mapping[str, int | str], by_name: Mapping[str, list[int]], classes: Sequence[str] | None, class_count: int
+) -> dict[str, int]:
+    texts = {name for name in meant.values() if isinstance(name, str)}
+    named = {name: found for name in texts if (found := _lookup(by_name, name))}
+    if len(named) < len(texts) and any(_INDEX.fullmatch(name) for name in classes or []):
         named = {}  # where names are numbers, the labels are all names or all indices
-    indices = {}
-    for label in labels:
-        number = _INDEX.fullmatch(label)
-        if len(named.get(label, [])) > 1:
-            raise BadInput(f"The label {label!r} fits the classes {named[label]}; write its index instead")
-        if label in named:
-            indices[label] = named[label][0]
-        elif number and int(number[1]) < class_count:
-            indices[label] = int(number[1])
-        else:
-            names = f", or their names{suggestion(label, classes)}" if classes else "; it has no class names"
-            raise BadInput(f"The model has no class {label!r:.80}. Labels are 0 to {class_count - 1}{names}")
-    return indices
+    class_of = {}
+    for label, name in meant.items():
+        index = name if isinstance(name, int) else as_index(name)
+        if isinstance(name, str) and name in named:
+            if len(named[name]) > 1:
+                raise BadInput(f"The label {name!r} fits the classes {named[name]}; give its index in `label_map`")
+            index = named[name][0]
+        elif index is None and class_count == 2:
+            index = _TRUTH.get(str(name).lower())
+        if index is None or index not in range(class_count):
+            names = f", or their names{suggestion(str(name), classes)}" if classes else "; it has no class names"
+            raise BadInput(
+                f"The model has no class {name!r:.80}. Labels are 0 to {class_count - 1}{names} "
+                "(`label_map` can translate them)"
+            )
+        class_of[label] = index
+    return class_of
+
+
+def _lookup(by_name: Mapping[str, list[int]], name: str) -> list[int]:
+    return by_name.get(name) or by_name.get(_plain(name), [])
+
+
+def _agree(data_classes: Sequence[str], by_name: Mapping[str, list[int]]) -> bool:
+    """Whether the names that both know have the same numbers. A few of ImageNet's share a synonym with another."""
+    known = [index in found for index, name in enumerate(data_classes) if (found := _lookup(by_name, name))]
+    return sum(known) >= 0.98 * len(known)
+
+
+def _synsets(classes: Sequence[str] | None, class_count: int) -> dict[str, list[int]]:
+    from timm.data import ImageNetInfo, infer_imagenet_subset  # slow to import
+
+    subset = infer_imagenet_subset({"num_classes": class_count})
+    if subset is None:
+        return {}
+    info = ImageNetInfo(subset)
+    for index in (0, 1, class_count - 1) if classes else ():
+        if _plain((classes or [])[index].partition(",")[0]) != _plain(
+            info.index_to_description(index).partition(",")[0]
+        ):
+            return {}
+    return {synset: [index] for index, synset in enumerate(info.label_names())}
 
 
 def _indices_by_name(classes: Sequence[str]) -> dict[str, list[int]]:
@@ -53,11 +145,5 @@ def _indices_by_name(classes: Sequence[str]) -> dict[str, list[int]]:
 
 
 def _plain(name: str) -> str:
-    number = _INDEX.fullmatch(name)
-    return str(int(number[1])) if number else " ".join(name.casefold().replace("_", " ").split())
-
-
-def could_be_indices(class_of: dict[str, int], class_count: int) -> bool:
-    """Whether labels that were read as names would all do as indices too, and then mean other classes."""
-    numbers = {label: int(number[1]) for label in class_of if (number := _INDEX.fullmatch(label))}
-    return len(numbers) == len(class_of) and max(numbers.values()) < class_count and numbers != class_of
+    number = as_index(name.strip())
+    return " ".join(name.casefold().replace("_", " ").split()) if number is None else str(number)

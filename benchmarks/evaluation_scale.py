@@ -1,0 +1,47 @@
+"""Time and peak memory of an evaluation with a tiny model, from 100,000 samples to 1,000,000."""
+
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.jobs import numbers_table, running, scripted
+from tests.support.service import Service
+
+SIZES = (100_000, 1_000_000)
+TARGET_MB = 300
+TARGET_RATIO = 11
+
+
+def measure(client, data):
+    """The seconds for which the job ran, and each rank's peak resident MB as the kernel has it."""
+    job = running(client.evaluate(**scripted(data, batch_size=32), workers=2))
+    started, peaks = time.perf_counter(), [0, 0]
+    statuses = [Path(f"/proc/{rank.pid}/status") for rank in job.ranks]
+    with ThreadPoolExecutor(1) as waiter:
+        ended = waiter.submit(job.wait)
+        while not wait([ended], 0.02).done:
+            for rank, status in enumerate(statuses):
+                with suppress(OSError, IndexError):  # its process has ended
+                    peaks[rank] = int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    assert ended.result().result.metrics["accuracy"] == 0.9
+    return time.perf_counter() - started, peaks
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, Service(folder, "--cpus", 2) as service:
+        runs = [measure(service.client, numbers_table(folder, size)) for size in SIZES]
+    for size, (seconds, peaks) in zip(SIZES, runs, strict=True):
+        print(f"{size:9,} samples {seconds:6.1f} s, peaks of {' and '.join(f'{peak:.0f}' for peak in peaks)} MB")
+    (small_s, small), (large_s, large) = runs
+    growth = max(after - before for before, after in zip(small, large, strict=True))
+    print(
+        f"Ten times the samples take {large_s / small_s:.1f} times as long, and a rank grows by {growth:.0f} MB at most."
+    )
+    return large_s / small_s <= TARGET_RATIO and growth <= TARGET_MB
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,44 @@
+"""What people write by hand: a batch-32 loop on all cores. Prints the seconds of each loop that it is asked for."""
+
+import csv
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+
+def texts(repo, table):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(repo).eval()
+    with Path(table).open() as file:
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+    def loop():
+        for start in range(0, len(rows), 32):
+            batch = tokenizer([row["text_a"] for row in rows[start : start + 32]], padding=True, return_tensors="pt")
+            yield model(**batch).logits.argmax(1)
+
+    return loop
+
+
+def images(name, folder):
+    import timm
+    import torchvision
+
+    model = timm.create_model(name, pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    loader = torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(folder, transform), batch_size=32)
+    return lambda: (model(batch).argmax(1) for batch, _ in loader)
+
+
+if __name__ == "__main__":
+    source, _, name = sys.argv[1].partition(":")
+    loop = (texts if source == "hf" else images)(name, sys.argv[2])
+    for _ in sys.stdin:
+        started = time.perf_counter()
+        with torch.inference_mode():
+            predictions = torch.cat(list(loop()))
+        print(time.perf_counter() - started, *predictions.tolist(), flush=True)

@@ -1,0 +1,55 @@
+"""The route that compares two evaluations."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.concurrency import run_in_threadpool
+
+from muster.wire import limits
+from muster.wire.evaluate import Comparison
+from muster.wire.jobs import State
+from muster.wire.requests import refusal
+from muster_service.api.auth import JobId, OtherJobId
+from muster_service.api.backend import Uses
+from muster_service.store import records
+from muster_service.store.errors import NoSuchJob, WrongState
+from muster_workers.failures import BadInput
+
+router = APIRouter()
+
+_one_at_a_time = asyncio.Lock()  # each holds two jobs' predictions in memory
+
+
+@router.get("/jobs/{id}/compare/{other}")
+async def compare_jobs(
+    a: JobId, b: OtherJobId, backend: Uses, limit: Annotated[int, Query(ge=0, le=10_000)] = 100
+) -> Comparison:
+    """How much `other` differs from this evaluation on the same samples, and up to `limit` that flipped."""
+    tasks, files = set(), {}
+    for job_id in (a, b):
+        job = await backend.database.read(records.get, job_id)
+        if job.kind != "evaluate":
+            raise refusal("id", f"job {job_id} is a {job.kind} job, and only evaluations can be compared")
+        if job.state != State.SUCCEEDED or job.result is None:
+            raise WrongState(f"Job {job_id} is {job.state}; only one that has succeeded can be compared")
+        if job.result["samples"] > limits.COMPARED_SAMPLES:
+            raise refusal("id", f"job {job_id} has more than the limit of {limits.COMPARED_SAMPLES:,} samples")
+        if (stored := await backend.database.read(records.artifact, job_id, "predictions.parquet")) is None:
+            raise NoSuchJob(job_id)
+        tasks.add(job.params["task"])
+        files[job_id] = stored
+    if len(tasks) > 1:
+        raise refusal("other", f"the jobs have different tasks: {' and '.join(sorted(tasks))}")
+
+    def work() -> Comparison:
+        from muster_workers.metrics.comparison import compare  # numpy and pyarrow are slow to import
+
+        contents = {job_id: b"".join(backend.storage.verified_stream(stored)) for job_id, stored in files.items()}
+        try:
+            return compare(tasks.pop(), contents, a, b, limit)
+        except BadInput as error:
+            raise refusal("other", str(error)) from None
+
+    async with _one_at_a_time:
+        return await run_in_threadpool(work)

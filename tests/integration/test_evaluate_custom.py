@@ -1,0 +1,83 @@
+import io
+import json
+import statistics
+
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from PIL import Image
+from sklearn import metrics
+
+from tests.support.images import IMAGES, opened
+from tests.support.jobs import MODELS
+from tests.support.tiny_models import save_language_model
+
+X, Y = list(range(41)), [number * 7 % 23 for number in range(41)]
+CUSTOM = {"task": "custom", "code": str(MODELS / "own_task.py"), "model": "python:own_task:build", "batch_size": 4}
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    (tmp_path / "t.jsonl").write_text("".join(json.dumps({"x": x, "y": y}) + "\n" for x, y in zip(X, Y, strict=True)))
+    return CUSTOM | {"data": str(tmp_path / "t.jsonl"), "entrypoint": "own_task:errors"}
+
+
+def test_values_are_stored_averaged_and_given_to_the_metrics_function(ranks, numbers):
+    one, three = (ranks.succeed("evaluate", ranks=n, **numbers, metrics_entrypoint="own_task:overall") for n in (1, 3))
+    rows, errors = three.rows("predictions.parquet"), [abs(x - y) for x, y in zip(X, Y, strict=True)]
+    assert three.result["metrics"] == pytest.approx(
+        {
+            "error": metrics.mean_absolute_error(Y, X),
+            "close": sum(error < 5 for error in errors) / 41,
+            "even_only": 20,
+            "noise": statistics.mean(row["noise"] for row in rows),
+            "median_error": metrics.median_absolute_error(Y, X),
+            "widest": metrics.max_error(Y, X),
+        }
+    )
+    assert [(row["index"], row["note"]) for row in rows] == [(x, f"x is {x}") for x in X]
+    assert len({row["noise"] for row in rows}) == 41
+    assert safetensors.torch.load(three.read(rows[40]["pair"]))["pair/40"].tolist() == [40 - Y[40], Y[40] - 40]
+    low, high = three.result["intervals"]["median_error"]
+    assert low < three.result["metrics"]["median_error"] < high
+    assert one.result | {"samples_per_s": 0} == three.result | {"samples_per_s": 0}
+
+
+def test_a_library_model_comes_with_its_preprocessing_and_images_are_saved(ranks, tmp_path):
+    model = torchvision.models.squeezenet1_1(num_classes=7).eval()
+    torch.save(model.state_dict(), tmp_path / "weights")
+    (tmp_path / "images").mkdir()
+    for number in range(3):
+        (tmp_path / f"images/{number}.png").write_bytes(IMAGES[number])
+    params = {
+        "model": "torchvision:squeezenet1_1",
+        "weights": str(tmp_path / "weights"),
+        "model_args": {"num_classes": 7},
+    }
+    ended = ranks.succeed("evaluate", **CUSTOM | params, data=str(tmp_path / "images"), entrypoint="own_task:flipped")
+    transform = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()
+    for row, image in zip(ended.rows("predictions.parquet"), opened(IMAGES[:3]), strict=True):
+        assert row["best"] == model(transform(image)[None]).argmax()
+        assert Image.open(io.BytesIO(ended.read(row["upside down"]))).tobytes() == image.rotate(180).tobytes()
+
+
+def test_a_hugging_face_model_comes_with_its_head_and_tokenizer(ranks, tmp_path):
+    _, tokenizer = save_language_model(tmp_path)
+    (tmp_path / "t.txt").write_text("a\nabc\n")
+    params = {"model": f"hf:{tmp_path}", "data": str(tmp_path / "t.txt"), "entrypoint": "own_task:token_counts"}
+    assert ranks.succeed("evaluate", **CUSTOM | params).result["metrics"] == {"tokens": 4, "width": len(tokenizer)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "words"),
+    [
+        ({"entrypoint": "own_task:batch_mean"}, "user_code", "a value for each of 4 samples, not a single Tensor"),
+        ({"entrypoint": "own_task:raising"}, "user_code", "raised on the batch with line 1: ZeroDivisionError"),
+        ({"entrypoint": "own_task:mixed"}, "user_code", "values of different types"),
+        ({"metrics_entrypoint": "own_task:raising"}, "user_code", "own_task:raising raised"),
+        ({"metrics_entrypoint": "own_task:overal"}, "bad_input", "did you mean 'overall'?"),
+    ],
+)
+def test_mistakes_in_the_users_code_are_named(ranks, numbers, changes, code, words):
+    assert words in ranks.refuse("evaluate", code, **numbers | changes)

@@ -1,0 +1,141 @@
+"""Works out what a URI holds: a download, shards, class folders or tables."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+
+from muster.wire.redaction import redact_uri
+from muster.wire.uris import IMAGE_SUFFIXES, job_reference
+from muster_workers.data import shards
+from muster_workers.data.folders import expanded, files_under
+from muster_workers.data.inputs import Inputs
+from muster_workers.data.parquet import from_parquet
+from muster_workers.data.places import Place
+from muster_workers.data.records import TABLE_SUFFIXES, Record, Source, open_table, suffix_of
+from muster_workers.data.tables import Column
+from muster_workers.data.webdataset import Index, Shard, is_shard
+from muster_workers.failures import BadInput
+
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(ing|id|idation)?(?![a-z])")
+_NOTES = re.compile(r"(?i)(readme|license|dataset_(infos?|dict)\.json|state\.json).*")
+
+
+class Dataset:
+    def __init__(self, inputs: Inputs, uri: str, *, of_images: bool) -> None:
+        """Lists the files, and reads none of them yet."""
+        self._inputs = inputs
+        self._of_images = of_images
+        self.warnings: list[str] = []
+        self.missing = 0
+        """Rows that the download which made its shards failed to get."""
+        self._parts = [part for each in expanded(uri) for part in self._parts_of(each)]
+
+    @property
+    def shards(self) -> list[str]:
+        """The tars that `sources` will want an index of."""
+        return [part for part in self._parts if isinstance(part, str) and is_shard(part)]
+
+    @property
+    def has_several_tables(self) -> bool:
+        return sum(isinstance(part, str) and not is_shard(part) for part in self._parts) > 1
+
+    def sources(
+        self, needed: Sequence[Column], index_of: Callable[[str], Index], *, plain_text: bool
+    ) -> Iterator[Source]:
+        for part in self._parts:
+            if isinstance(part, Source):
+                yield part
+            elif not is_shard(part):
+                yield open_table(self._inputs, part, needed, plain_text=plain_text)
+            elif index := index_of(part):  # a shard whose every download failed is empty
+                yield Shard(part, index)
+
+    def _parts_of(self, uri: str) -> Sequence[Source | str]:
+        if (reference := job_reference(uri)) and not reference[1]:
+            return [_Download(self._inputs, reference[0])]
+        files = files_under(self._inputs, uri)
+        if files is None:
+            return [uri]
+        files = {name: place for name, place in files.items() if not _NOTES.fullmatch(name)}
+        if tars := [name for name in files if is_shard(name)]:
+            self.missing += sum(
+                self._failed_rows(files.get(name.removesuffix(".tar") + "_stats.json")) for name in tars
+            )
+            return [files[name].uri for name in _one_split(tars, uri)]
+        if described := [name for name in files if name in ("metadata.csv", "metadata.jsonl", "metadata.parquet")]:
+            return [files[described[0]].uri]
+        suffixes = Counter(map(suffix_of, files))
+        holds_images = not suffixes.keys().isdisjoint(IMAGE_SUFFIXES)
+        tables = [name for name in files if "/" not in name and suffix_of(name) in TABLE_SUFFIXES]
+        if holds_images and len(tables) == 1 and len({name.partition("/")[0] for name in files if "/" in name}) < 2:
+            return [files[tables[0]].uri]  # with no classes among its folders, the table must hold the labels
+        wanted = IMAGE_SUFFIXES if self._of_images and holds_images else (_commonest_format(suffixes, uri),)
+        chosen = {name: place for name, place in files.items() if suffix_of(name) in wanted}
+        if others := [name for name in files if name not in chosen]:
+            self.warnings.append(f"Left out {len(others):,} other file(s) of {redact_uri(uri)}, such as {others[0]}")
+        _one_split([name for name in chosen if wanted != IMAGE_SUFFIXES], uri)
+        if wanted == IMAGE_SUFFIXES or (wanted == (".txt",) and all("/" in name for name in chosen)):
+            return [_ClassFolders(uri, chosen, "image" if wanted == IMAGE_SUFFIXES else "text")]
+        return [place.uri for place in chosen.values()]
+
+    def _failed_rows(self, stats: Place | None) -> int:
+        with suppress(BadInput, KeyError, TypeError, ValueError):
+            if stats and (stats.size or 0) < 2**24:
+                counts = json.loads(b"".join(self._inputs.stream(stats.uri)))
+                return int(counts["count"] - counts["successes"])
+        return 0
+
+
+def _commonest_format(suffixes: Counter[str], uri: str) -> str:
+    for suffix, _ in suffixes.most_common():
+        if suffix in (*TABLE_SUFFIXES, ".txt"):
+            return suffix
+    raise BadInput(f"{redact_uri(uri)} holds no shards, tables, texts or images that this task can read")
+
+
+def _one_split(names: list[str], uri: str) -> list[str]:
+    splits = sorted({match[1] for name in names if (match := _SPLIT.search(name.lower()))})
+    if len(splits) > 1:
+        raise BadInput(f"{redact_uri(uri)} holds several splits ({', '.join(splits)}); name the files of one")
+    return names
+
+
+class _ClassFolders(Source):
+    """A file's label is the name of its topmost folder, never that folder's place among the others."""
+
+    def __init__(self, uri: str, files: Mapping[str, Place], column: str) -> None:
+        self._files = files
+        self.name, self.columns, self.file_column = redact_uri(uri), [column, "label"], column
+
+    def records(self, places: Sequence[int]) -> Iterator[Record]:
+        for name, file in self._files.items():
+            cells = [file, name.partition("/")[0] if "/" in name else None]
+            yield Record(name, [cells[place] for place in places])
+
+
+class _Download(Source):
+    def __init__(self, inputs: Inputs, job_id: str) -> None:
+        self._inputs = inputs
+        self._root = f"job://{job_id}"
+        self._shards = shards.shards_among(list(inputs.artifacts_of(job_id)))
+        if not self._shards:
+            raise BadInput(f"Job {job_id} made no dataset; to use one of its artifacts, write {self._root}/NAME")
+        carried = [name for name in self._table(self._shards[0]).column_names if name not in shards.OWN_COLUMNS]
+        self.file_column = "file" if "file" not in carried else "downloaded_file"
+        self.name, self.columns = f"The dataset of job {job_id}", [self.file_column, *carried]
+
+    def records(self, places: Sequence[int]) -> Iterator[Record]:
+        for shard in self._shards:
+            for row in self._table(shard).to_pylist():
+                if row["status"] != shards.SUCCESS:
+                    self.missing += 1
+                    continue
+                file = Place(f"{self._root}/{shard}.tar", "", row["payload_bytes"], row["payload_offset"])
+                yield Record(row["key"], [row[self.columns[place]] if place else file for place in places])
+
+    def _table(self, shard: str) -> pa.Table:
+        return from_parquet(b"".join(self._inputs.stream(f"{self._root}/{shard}.parquet")))

@@ -1,0 +1,88 @@
+"""Finds the columns that a task reads."""
+
+import re
+from collections.abc import Sequence
+
+from muster.wire.evaluate import EvaluateParams
+from muster_workers.data.records import Source
+from muster_workers.data.tables import Column, plain_name
+from muster_workers.failures import BadInput
+
+_LABELS = ("label", "labels", "class", "cls", "target", "category")
+_ANSWERS = ("label", "answer", "answerkey", "answer_key", "gold", "target", "correct", "answer_index")
+_CHOICES = ("choices", "options", "endings", "candidates", "answers")
+_ONE_CHOICE = re.compile(r"((?:choice|option|ending|answer|sol)_?|)([a-z]|\d{1,2})")
+_PAIRS = (
+    *(("text_a", "text_b"), ("text", "text_pair"), ("text1", "text2"), ("sentence1", "sentence2")),
+    *(("sentence_a", "sentence_b"), ("question1", "question2"), ("question", "sentence"), ("premise", "hypothesis")),
+)
+_INPUTS = {
+    # With the names of pairs, so that a table with three such texts is refused, not scored on some of them.
+    "text-classification": ("text", "sentence", "input", *(name for pair in _PAIRS for name in pair)),
+    "image-classification": ("image", "img", "input", "path", "image_path", "file", "filename", "file_name", "url"),
+    "language-modeling": ("text", "content", "document", "sentence", "input"),
+    "multiple-choice": ("question", "prompt", "context", "ctx", "goal", "query", "input", "text"),
+}
+
+
+def needed(params: EvaluateParams) -> list[Column]:
+    """Those by which a table's header is known."""
+    if params.task == "custom":
+        return []
+    text = Column("columns.input", params.columns.input, _INPUTS[params.task])
+    label = Column("columns.label", params.columns.label, _ANSWERS if params.task == "multiple-choice" else _LABELS)
+    return [text] if params.task == "language-modeling" else [text, label]
+
+
+def places_by_role(params: EvaluateParams, source: Source) -> dict[str, int]:
+    """The roles are `input`, `input_pair`, `label`, and `choices` or `choice N`. A custom task gets every column."""
+    names, asked = source.columns, params.columns
+    if params.task == "custom":
+        return {name: place for place, name in enumerate(names) if name}
+    content, *label = needed(params)
+    roles = {"label": label[0].find(names, source.name)} if label else {}
+    if params.task == "multiple-choice":
+        roles |= _choices(asked.choices, names, source.name)
+    if asked.input_pair:
+        roles["input_pair"] = Column("columns.input_pair", asked.input_pair, ()).find(names, source.name)
+    free = ["" if place in roles.values() else name for place, name in enumerate(names)]
+    roles |= (
+        _inputs(params, content, free, source) if asked.input is None else {"input": content.find(names, source.name)}
+    )
+    if len(set(roles.values())) < len(roles):
+        raise BadInput(f"`columns` gives one column of {source.name} two roles")
+    return roles
+
+
+def _inputs(params: EvaluateParams, content: Column, free: Sequence[str], source: Source) -> dict[str, int]:
+    of_images = params.task == "image-classification"
+    if source.file_column in free and (of_images or source.file_column != "image"):
+        return {"input": free.index(source.file_column)}
+    if len(others := [place for place, name in enumerate(free) if name]) == 1:
+        return {"input": others[0]}
+    fitting = {plain_name(free[place]): place for place in content.matches(free)}
+    if params.task == "text-classification" and not params.columns.input_pair:
+        for first, second in _PAIRS:
+            if fitting.keys() == {first, second}:
+                return {"input": fitting[first], "input_pair": fitting[second]}
+    return {"input": content.find(free if fitting else source.columns, source.name)}
+
+
+def _choices(given: str | list[str] | None, names: Sequence[str], place: str) -> dict[str, int]:
+    if isinstance(given, list):
+        places = [Column("columns.choices", name, ()).find(names, place) for name in given]
+    else:
+        column = Column("columns.choices", given, _CHOICES)
+        places = [] if given or column.matches(names) else _numbered(names)
+        if not places:
+            return {"choices": column.find(names, place)}
+    return {f"choice {number}": each for number, each in enumerate(places)}
+
+
+def _numbered(names: Sequence[str]) -> list[int]:
+    """Columns like A, B, C or option1, option2, in that order."""
+    matches = {place: match for place, name in enumerate(names) if (match := _ONE_CHOICE.fullmatch(plain_name(name)))}
+    places = sorted(matches, key=lambda place: matches[place][2].zfill(2))
+    marks = [int(mark) if (mark := matches[place][2]).isdigit() else ord(mark) - ord("a") for place in places]
+    in_a_row = len(marks) > 1 and marks[0] in (0, 1) and marks == list(range(marks[0], marks[0] + len(marks)))
+    return places if in_a_row and len({match[1] for match in matches.values()}) == 1 else []

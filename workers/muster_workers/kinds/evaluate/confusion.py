@@ -1,0 +1,56 @@
+"""Which classes are taken for which."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from muster_workers.metrics.definitions import Array
+
+
+class Confusion:
+    def __init__(self, labels: Array, predictions: Array, class_count: int, names: Sequence[str] | None) -> None:
+        self._class_count = class_count
+        self._names = pa.array(names) if names else pa.nulls(class_count, pa.string())
+        pairs, self._counts = np.unique(labels * class_count + predictions, return_counts=True)
+        self._labels, self._predictions = np.divmod(pairs, class_count)
+
+    def cells(self) -> pa.Table:
+        """Those that are not zero, since 20,000 classes have 400 million."""
+        sides = {"label": self._labels, "prediction": self._predictions}
+        return pa.table(
+            sides | {"count": self._counts} | {f"{side}_name": self._names.take(sides[side]) for side in sides}
+        )
+
+    def matrix(self) -> list[list[int]]:
+        dense = np.zeros((self._class_count, self._class_count), int)
+        dense[self._labels, self._predictions] = self._counts
+        return list(dense.tolist())
+
+    def per_class(self) -> pa.Table:
+        """Of the classes that occur as a label or a prediction."""
+        hits = self._counts * (self._labels == self._predictions)
+        samples, predicted, right = (
+            np.bincount(classes, counts, self._class_count).astype(int)
+            for classes, counts in (
+                (self._labels, self._counts),
+                (self._predictions, self._counts),
+                (self._labels, hits),
+            )
+        )
+
+        def share(part: Array, whole: Array) -> pa.Array:
+            return pa.array(part / np.maximum(whole, 1), mask=whole == 0)
+
+        table = pa.table(
+            {
+                "label": np.arange(self._class_count),
+                "name": self._names,
+                "samples": samples,
+                "predicted": predicted,
+                "precision": share(right, predicted),
+                "recall": share(right, samples),
+                "f1": share(2 * right, samples + predicted),
+            }
+        )
+        return table.filter(samples + predicted > 0)

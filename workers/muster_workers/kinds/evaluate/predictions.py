@@ -1,0 +1,59 @@
+"""Puts the units' scores back in the data's order, a stretch at a time."""
+
+import tempfile
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from muster_workers.data.parquet import FORMAT, from_parquet, schema_of
+from muster_workers.failures import UserCodeFailed, blame
+from muster_workers.kinds.evaluate.tasks.base import Task
+from muster_workers.metrics.definitions import needed_columns
+from muster_workers.storage.base import CHUNK_BYTES
+
+UNIT = "#unit"
+"""A column with the number of the unit that scored the row. No custom value can have this name."""
+
+_OTHER_TYPES = "The custom task gave one name values of different types"
+
+
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """By `index`. A custom task may give whole numbers in one batch and fractions in the next."""
+    with blame(UserCodeFailed, _OTHER_TYPES):
+        return pa.concat_tables(tables, promote_options="permissive").sort_by("index")
+
+
+def publish(task: Task[Any], scores: Sequence[bytes]) -> pa.Table:
+    """Save `predictions.parquet`, and give the columns that are needed of it, and `UNIT`.
+
+    `scores` has each unit's Parquet, which is empty if it scored nothing.
+    """
+    with blame(UserCodeFailed, _OTHER_TYPES):
+        schema = pa.unify_schemas(
+            list({schema_of(each): None for each in scores if each}), promote_options="permissive"
+        )
+    wanted = {"index", "sample_hash", *needed_columns(task.params.task, schema), *task.kept(schema)}
+    kept, units = [], enumerate(scores)
+    published = task.finished(schema.empty_table()).schema.with_metadata(FORMAT)
+    with tempfile.TemporaryFile() as file:
+        with pq.ParquetWriter(file, published, compression="zstd") as writer:
+            for count in task.contents.stretches:
+                tables = [_of_unit(number, each) for number, each in islice(units, count) if each]
+                stretch = joined([schema.append(pa.field(UNIT, pa.int32())).empty_table(), *tables])
+                writer.write_table(task.finished(stretch.drop_columns(UNIT)))
+                kept.append(stretch.select([name for name in stretch.column_names if name in wanted | {UNIT}]))
+                task.context.meter.beat()
+        file.seek(0)
+        with task.context.write_artifact("predictions.parquet") as upload:
+            while chunk := file.read(CHUNK_BYTES):
+                upload.write(chunk)
+    return pa.concat_tables(kept)
+
+
+def _of_unit(number: int, data: bytes) -> pa.Table:
+    table = from_parquet(data)
+    return table.append_column(UNIT, pa.array(np.full(len(table), number, np.int32)))

@@ -1,0 +1,82 @@
+"""Fetches the bulky cells of a unit's samples."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from PIL import Image
+
+from muster_workers.data.folders import beside
+from muster_workers.data.inputs import Inputs
+from muster_workers.data.places import Place, PlaceReader, Unreadable
+from muster_workers.kinds.evaluate.samples import Sample
+from muster_workers.models.images import decode_image
+
+
+class SampleReader:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._readers: dict[str, PlaceReader] = {}
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def filled(self, samples: Sequence[Sample]) -> Iterator[Sample]:
+        """With each `Place` replaced by its content, or by an `Unreadable`."""
+        places: dict[str, list[Place]] = {}
+        for sample in samples:
+            for role, cell in sample.cells.items():
+                if isinstance(cell, Place):
+                    places.setdefault(role, []).append(cell)
+        contents = {role: self._reader(role).read(each) for role, each in places.items()}
+        for sample in samples:
+            found = {
+                role: self._unwrapped(next(contents[role]), cell, role)
+                for role, cell in sample.cells.items()
+                if isinstance(cell, Place)
+            }
+            yield sample._replace(cells=sample.cells | found) if found else sample
+
+    def _reader(self, role: str) -> PlaceReader:
+        return self._readers.setdefault(role, PlaceReader(self._inputs))
+
+    def _unwrapped(self, content: Any, place: Place, role: str) -> Any:
+        """Hugging Face keeps a file as its `bytes`, or else its `path`."""
+        if not (isinstance(content, dict) and "bytes" in content and content.keys() <= {"bytes", "path"}):
+            return content
+        if content["bytes"] is None and isinstance(content.get("path"), str):
+            return self._reader(role).whole(Place(beside(place.uri, content["path"])))
+        return content["bytes"]
+
+
+def sample_hash(sample: Sample) -> int:
+    """Of a filled sample's content and label, whatever kind of file held them."""
+
+    def plain(cell: object) -> str:
+        return hashlib.sha256(cell).hexdigest() if isinstance(cell, bytes) else repr(cell)
+
+    text = json.dumps([sample.label, sample.cells], default=plain)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
+
+
+def as_image(cell: Any) -> Image.Image:
+    if isinstance(cell, str) and cell.startswith("data:"):
+        try:
+            cell = base64.b64decode(cell.partition(",")[2])
+        except ValueError:
+            raise Unreadable("its data: URI is not base64") from None
+    if not isinstance(cell, bytes):
+        raise Unreadable("it names no file")
+    return decode_image(cell)
+
+
+def as_text(cell: Any) -> str:
+    if cell is None or isinstance(cell, list | dict):
+        raise Unreadable("it has no text")
+    try:
+        return (cell if isinstance(cell, bytes) else str(cell).encode()).decode("utf-8-sig")
+    except UnicodeError:
+        raise Unreadable("it is not UTF-8 text") from None

@@ -1,0 +1,120 @@
+"""What a task implements."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from muster.wire.evaluate import EvaluateParams
+from muster_workers.context import RankContext
+from muster_workers.failures import blame, on_out_of_memory
+from muster_workers.kinds.evaluate.planning import Contents
+from muster_workers.kinds.evaluate.samples import Sample
+from muster_workers.metrics.intervals import Estimate
+from muster_workers.models.base import ModelSource
+from muster_workers.models.loaded import Loaded
+
+M = TypeVar("M", bound=Loaded)
+
+
+class Ready(NamedTuple):
+    number: int
+    name: str
+    label: str
+    value: Any
+    """What `Task.prepare` gave."""
+
+
+class Tally(NamedTuple):
+    """The scores of all samples."""
+
+    table: pa.Table
+    """In the data's order, with the columns in `needed_columns` and `Task.kept`."""
+    fetch: Callable[[Sequence[int]], list[Sample]]
+    """Reads again the samples at these rows of the table."""
+
+
+@dataclass
+class Summary:
+    """What a task adds to the result."""
+
+    estimates: dict[str, Estimate] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Task(ABC, Generic[M]):
+    """Made on each rank, once its model is loaded."""
+
+    def __init__(
+        self, params: EvaluateParams, contents: Contents, model: M, source: ModelSource, context: RankContext
+    ) -> None:
+        self.params = params
+        self.contents = contents
+        self.model = model
+        self.source = source
+        self.context = context
+
+    @property
+    def decodes(self) -> bool:
+        """Whether `prepare` is slow enough to be worth other threads."""
+        return False
+
+    @abstractmethod
+    def prepare(self, sample: Sample) -> Any:
+        """Raises `Unreadable`."""
+
+    @abstractmethod
+    def score(self, ready: Iterable[Ready]) -> Iterator[pa.Table]:
+        """A unit's rows of `predictions.parquet`, in any order, each with its `index`. Advances the meter."""
+
+    def kept(self, schema: pa.Schema) -> list[str]:
+        """The columns that `hashed` and `summarize` need, besides the metrics' own."""
+        return ["score", "truncated"]
+
+    @abstractmethod
+    def hashed(self, table: pa.Table) -> Iterator[bytes]:
+        """What `predictions_sha256` covers."""
+
+    @abstractmethod
+    def summarize(self, tally: Tally) -> Summary:
+        """Runs on rank 0, and saves the task's own artifacts."""
+
+    def finished(self, rows: pa.Table) -> pa.Table:
+        """The rows as they are published."""
+        return rows
+
+    @contextmanager
+    def running(self, first: str) -> Iterator[None]:
+        """Around each call of the model. `first` names a sample in the batch."""
+        with (
+            on_out_of_memory(f"Out of memory on {self.model.device}; {self.params.advice_on_memory()}"),
+            blame(self.source.failure, f"The model raised on the batch with {first}"),
+            torch.inference_mode(),
+        ):
+            yield
+
+    def seed(self, number: int) -> None:
+        """So that what a user's code draws depends on the samples, and not on the rank."""
+        seed = random.Random(f"{self.params.seed} {number}").getrandbits(32)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
+    def refuse_non_finite(self, name: str) -> None:
+        raise self.source.failure(
+            f"The model gives NaN or infinite logits for the sample {name} in {self.params.dtype}; "
+            "check its weights and `dtype`"
+        )
+
+
+def as_64_bits(table: pa.Table, *names: str) -> Iterator[bytes]:
+    for name in names:
+        values = table[name].to_numpy()
+        yield values.astype("<f8" if values.dtype.kind == "f" else "<i8").tobytes()

@@ -1,0 +1,115 @@
+"""Images, texts and pairs of texts, each with one class."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from muster_workers.data.parquet import to_parquet
+from muster_workers.iterators import batched, prefetched
+from muster_workers.kinds.evaluate import mistakes
+from muster_workers.kinds.evaluate.confusion import Confusion
+from muster_workers.kinds.evaluate.labels import Matching, match_labels
+from muster_workers.kinds.evaluate.reading import as_image, as_text
+from muster_workers.kinds.evaluate.samples import Sample
+from muster_workers.kinds.evaluate.tasks.base import Ready, Summary, Tally, Task, as_64_bits
+from muster_workers.models.classifier import Classifier, Prepared
+
+_MOST_CLASSES_IN_A_RESULT = 20
+_BATCHES_AHEAD = 2
+
+
+class Classification(Task[Classifier]):
+    _matching: Matching | None = None
+
+    @property
+    def decodes(self) -> bool:
+        return self.params.task == "image-classification"
+
+    def prepare(self, sample: Sample) -> Prepared:
+        if self.decodes:
+            return self.model.prepare(as_image(sample.cells["input"]))
+        texts = tuple(as_text(sample.cells[role]) for role in ("input", "input_pair") if role in sample.cells)
+        return self.model.prepare(texts if len(texts) > 1 else texts[0])
+
+    def score(self, ready: Iterable[Ready]) -> Iterator[pa.Table]:
+        if not self.decodes:
+            ready = sorted(ready, key=lambda each: -each.value.length)
+        collated = map(self._collated, batched(ready, self.params.batch_size))
+        for batch, truncated, inputs in prefetched(collated, _BATCHES_AHEAD) if self.decodes else collated:
+            with self.running(batch[0].name):
+                logits = self.model.logits(inputs).to("cpu", torch.float64)
+            for place in (~logits.isfinite().all(dim=1)).nonzero()[:1]:
+                self.refuse_non_finite(batch[place].name)
+            class_of = self._matched(logits.size(1)).class_of
+            columns = {"index": [each.number for each in batch]} | scores_of(
+                logits, [class_of[each.label] for each in batch]
+            )
+            yield pa.table(columns | {"truncated": truncated})
+            self.context.meter.advance(len(batch))
+
+    def kept(self, schema: pa.Schema) -> list[str]:
+        return [*super().kept(schema), "_classes", "_like_probabilities"]
+
+    def hashed(self, table: pa.Table) -> Iterator[bytes]:
+        return as_64_bits(table, "index", "label", "prediction", "score")
+
+    def finished(self, rows: pa.Table) -> pa.Table:
+        rows = rows.drop_columns(["_classes", "_like_probabilities"])
+        for column in ("label", "prediction") if self.model.classes else ():
+            rows = rows.append_column(f"{column}_name", pa.array(self.model.classes).take(rows[column]))
+        return rows
+
+    def summarize(self, tally: Tally) -> Summary:
+        table, names = tally.table, self.model.classes
+        class_count = pc.max(table["_classes"]).as_py()
+        confusion = Confusion(table["label"].to_numpy(), table["prediction"].to_numpy(), class_count, names)
+        self.context.save_artifact("classes.parquet", to_parquet(confusion.per_class()))
+        self.context.save_artifact("confusion.parquet", to_parquet(confusion.cells()))
+        worst = mistakes.worst(tally, lambda _, index: names[index] if names else str(index))
+        self.context.save_artifact("mistakes.csv", mistakes.as_csv(worst, with_texts=not self.decodes))
+        if self.decodes and worst:
+            self.context.save_artifact("mistakes.png", mistakes.as_grid(worst))
+        summary = Summary(warnings=[*self._matched(class_count).doubts])
+        if class_count <= _MOST_CLASSES_IN_A_RESULT:
+            summary.fields = {"per_class": confusion.per_class().to_pylist(), "confusion_matrix": confusion.matrix()}
+        if pc.all(table["_like_probabilities"]).as_py():
+            summary.warnings.append(
+                "The model seems to give probabilities, not logits, so `log_loss` and `score` are off; drop its softmax"
+            )
+        return summary
+
+    def _collated(self, batch: list[Ready]) -> tuple[list[Ready], list[bool], Any]:
+        with self.running(batch[0].name):
+            inputs = self.model.collate([each.value for each in batch])
+        return [each._replace(value=None) for each in batch], [each.value.truncated for each in batch], inputs
+
+    def _matched(self, class_count: int) -> Matching:
+        """Only a model's first output tells how many classes it has."""
+        if self._matching is None:
+            contents = self.contents
+            self._matching = match_labels(
+                contents.labels, self.model.classes, class_count, self.params.label_map, contents.data_classes
+            )
+        return self._matching
+
+
+def scores_of(logits: torch.Tensor, labels: Sequence[int]) -> dict[str, Any]:
+    """What is kept of float64 logits. Among equal ones the lower class wins, as with argmax."""
+    truth, classes = torch.tensor(labels)[:, None], logits.size(1)
+    log_probabilities, own = logits.log_softmax(dim=1), logits.gather(1, truth)
+    ahead = (logits > own) | ((logits == own) & (torch.arange(classes) < truth))
+    columns = {
+        "label": truth[:, 0],
+        "prediction": logits.argmax(dim=1),
+        "score": log_probabilities.amax(dim=1).exp(),
+        "loss": -log_probabilities.gather(1, truth)[:, 0],
+        "label_rank": ahead.sum(dim=1).int(),
+        "_classes": torch.full([len(logits)], classes, dtype=torch.int32),
+        "_like_probabilities": (logits >= 0).all(dim=1) & ((logits.sum(dim=1) - 1).abs() < 0.01),
+    }
+    if classes == 2:  # ranks samples as the probability of class 1 does, but never rounds to a tie at 1.0
+        columns["margin"] = logits[:, 1] - logits[:, 0]
+    return {name: column.numpy() for name, column in columns.items()}

@@ -1,0 +1,58 @@
+"""A metric's value and its 95% interval."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from muster.wire.evaluate import Interval
+from muster_workers.metrics.definitions import Metric, Share
+
+RESAMPLES = 1000
+
+_Z = 1.959963984540054
+_LARGEST_DRAW = 20_000
+_CELLS_AT_ONCE = 2**17
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    interval: Interval | None
+
+
+def estimate(metric: Metric, samples: int, seed: int, resamples: int) -> Estimate:
+    """Wilson's interval for a share, which the bootstrap would shrink to nothing at 100%; else the bootstrap's."""
+    with np.errstate(all="ignore"):
+        value = float(metric(np.arange(samples)[None])[0])
+        if not math.isfinite(value):
+            return Estimate(None, None)
+        bounds = (
+            _wilson(value, samples)
+            if isinstance(metric, Share)
+            else _bootstrap(metric, value, samples, seed, resamples)
+        )
+    return Estimate(value, bounds and (min(bounds[0], value), max(bounds[1], value)))
+
+
+def _wilson(share: float, samples: int) -> Interval:
+    centre = share + _Z**2 / (2 * samples)
+    reach = _Z * math.sqrt(share * (1 - share) / samples + _Z**2 / (4 * samples**2))
+    scale = 1 + _Z**2 / samples
+    return max((centre - reach) / scale, 0), min((centre + reach) / scale, 1)
+
+
+def _bootstrap(metric: Metric, value: float, samples: int, seed: int, resamples: int) -> Interval | None:
+    if samples < 2 or not resamples:
+        return None
+    dice, size = np.random.default_rng(seed), min(samples, _LARGEST_DRAW)
+    step = max(_CELLS_AT_ONCE // size, 1)
+    shapes = ((min(step, resamples - done), size) for done in range(0, resamples, step))
+    draws = np.concatenate([metric(dice.integers(samples, size=shape)) for shape in shapes])
+    draws = draws[np.isfinite(draws)]
+    if len(draws) < resamples / 2:
+        return None
+    low, middle, high = map(float, np.quantile(draws, [0.025, 0.5, 0.975]))
+    if size == samples:
+        return low, high
+    shrink = math.sqrt(size / samples)  # smaller draws spread further, by this much
+    return value + (low - middle) * shrink, value + (high - middle) * shrink

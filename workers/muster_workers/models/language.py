@@ -1,0 +1,80 @@
+"""A model that gives the likelihood of each token after those before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from muster_workers.failures import BadInput
+from muster_workers.models.loaded import Loaded, described, logits_in
+
+LANGUAGE_TASKS = ("language-modeling", "multiple-choice")
+
+_LEAK = 1e-3
+
+
+class Window(NamedTuple):
+    tokens: Sequence[int]
+    """The model sees all but the last."""
+    scored: int
+    """How many at the end count. The others are context."""
+
+
+@dataclass(kw_only=True)
+class LanguageModel(Loaded):
+    start_token: int
+    longest: int | None
+    """The most tokens that it takes, where that is known."""
+
+    def encode(self, text: str) -> list[int]:
+        """Without any special token."""
+        return list(map(int, self.preprocess(text)))
+
+    def prompt_start(self) -> list[int]:
+        """What its tokenizer puts before every text."""
+        return []
+
+    def spelt(self, token: int) -> str:
+        return str(token)
+
+    def move(self, devices: list[torch.device], dtype: torch.dtype) -> None:
+        super().move(devices, dtype)
+        self._check_causal()
+
+    def log_likelihoods(self, batch: Sequence[Window]) -> list[float]:
+        # Padding on the right needs no mask, since no token sees what follows it.
+        longest = max(len(window.tokens) for window in batch)
+        tokens = torch.tensor([[*each.tokens, *[self.start_token] * (longest - len(each.tokens))] for each in batch])
+        tokens = self.on_device(self.staged(tokens))
+        logits, sums = self._logits(tokens[:, :-1]), []
+        for row, window in enumerate(batch):
+            stop = len(window.tokens) - 1
+            predicted, actual = (
+                logits[row, stop - window.scored : stop],
+                tokens[row, stop - window.scored + 1 : stop + 1],
+            )
+            sums.append(torch.nn.functional.cross_entropy(predicted.float(), actual, reduction="none").double().sum())
+        return (-torch.stack(sums)).tolist()
+
+    def _forward(self, tokens: torch.Tensor) -> Any:
+        return self.module(tokens)
+
+    def _logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits = logits_in(self._forward(tokens.contiguous()))
+        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != tokens.shape:
+            raise ValueError(
+                f"a language model must give logits of shape (batch, length, vocabulary), not {described(logits)}"
+            )
+        return logits
+
+    def _check_causal(self) -> None:
+        """A model that sees the token it is asked to predict would get a splendid perplexity."""
+        with torch.inference_mode():
+            first, second = (
+                self._logits(torch.tensor([[self.start_token, token]], device=self.device)) for token in (0, 1)
+            )
+        # Measured against the second position, since routing between experts can move the last bits of the first.
+        leak, change = (first.float() - second.float())[0].abs().amax(dim=1).tolist()
+        if leak > max(_LEAK * change, 8 * torch.finfo(self.dtype).eps * float(first.abs().max())):
+            raise BadInput("The model sees the tokens that it should predict, so it is no causal language model")

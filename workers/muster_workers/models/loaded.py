@@ -1,0 +1,83 @@
+"""A model with its weights, ready to be run."""
+
+import hashlib
+import re
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from muster_workers.models.spreading import spread
+
+
+@dataclass
+class Loaded:
+    module: nn.Module
+    preprocess: Any
+    """From one decoded sample to what the module takes: a transform, or a tokenizer."""
+    warnings: list[str] = field(default_factory=list)
+    _: KW_ONLY
+    weight_files: list[Path] = field(default_factory=list)
+    sha256: str | None = None
+    """Of its weights, once somebody has needed it."""
+    casts_itself: bool = False
+    """Its library has set its dtype, and kept in float32 what must stay so."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtype: torch.dtype = torch.float32
+
+    def move(self, devices: list[torch.device], dtype: torch.dtype) -> None:
+        """Inputs go to the first device, and outputs come from it."""
+        self.module.eval()
+        if not self.casts_itself:
+            self.module.to(dtype)
+        spread(self.module, devices)
+        self.device, self.dtype = devices[0], dtype
+
+    def weights_sha256(self) -> str:
+        """Of the one file; of several files' hashes, in the order of their names; or else of the tensors."""
+        hashes = [_file_sha256(file) for file in sorted(self.weight_files)]
+        if len(hashes) == 1:
+            return hashes[0]
+        digest = hashlib.sha256("".join(hashes).encode())
+        for name, tensor in () if hashes else self.module.state_dict().items():
+            if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
+                digest.update(name.encode())
+                digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In memory from which the device can copy it without the CPU's help."""
+        if self.device.type == "cpu":
+            return tensor
+        with torch.accelerator.device_index(self.device.index):  # this may be another thread than the model's
+            return tensor.pin_memory()
+
+    def on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        moved = tensor.to(self.device, non_blocking=True)
+        return moved.to(self.dtype) if moved.is_floating_point() else moved
+
+
+def logits_in(output: Any) -> Any:
+    if isinstance(output, dict) and "logits" in output:
+        return output["logits"]
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def described(output: Any) -> str:
+    return f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else type(output).__name__
+
+
+def _file_sha256(file: Path) -> str:
+    blob = file.resolve()
+    if re.fullmatch("[0-9a-f]{64}", blob.name) and blob.is_relative_to(_hub_cache()):  # the hub names them so
+        return blob.name
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub import constants  # slow to import, and a factory has no use for it
+
+    return Path(constants.HF_HUB_CACHE).resolve()

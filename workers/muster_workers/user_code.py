@@ -1,0 +1,75 @@
+"""Imports a user's `code`. That changes the process for good, which is why its gang is never reused."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import zipfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from muster.wire.base import suggestion
+from muster.wire.redaction import redact_uri
+from muster_workers.data.inputs import Inputs
+from muster_workers.failures import BadInput, UserCodeFailed, blame
+from muster_workers.models.fingerprint import fingerprint
+
+
+class UserCode:
+    def __init__(self, uri: str, inputs: Inputs) -> None:
+        self._uri = uri
+        self._inputs = inputs
+        self._imported: set[str] = set()
+
+    @cached_property
+    def sha256(self) -> str:
+        return fingerprint(self._path)
+
+    def function(self, reference: str) -> Callable[..., Any]:
+        """Given as `MODULE:FUNCTION`."""
+        module, name = self.module(reference.partition(":")[0]), reference.partition(":")[2]
+        function: Callable[..., Any] | None = getattr(module, name, None)
+        if not callable(function):
+            functions = [each for each, value in vars(module).items() if callable(value)]
+            raise BadInput(f"{module.__name__} has no function {name!r}{suggestion(name, functions)}")
+        return function
+
+    def module(self, name: str) -> ModuleType:
+        with blame(UserCodeFailed, f"Importing {name} raised"):
+            if (package := name.partition(".")[0]) not in self._imported:
+                self._import(package)
+                self._imported.add(package)
+            return importlib.import_module(name)
+
+    @cached_property
+    def _path(self) -> Path:
+        return self._inputs.file_or_folder(self._uri)
+
+    def _import(self, package: str) -> None:
+        for folder in self._roots():
+            if spec := importlib.machinery.PathFinder.find_spec(package, [str(folder)]):
+                break
+        else:
+            beside = [self._path.stem] if self._path.suffix == ".py" else []
+            raise BadInput(f"{redact_uri(self._uri)} has no module {package!r}{suggestion(package, beside)}")
+        sys.path.insert(0, str(folder))
+        sys.dont_write_bytecode = True  # the folder is the user's
+        # From its spec, since a plain import would give any module of that name that is already loaded.
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+        if spec.loader:
+            spec.loader.exec_module(sys.modules[package])
+
+    def _roots(self) -> list[Path]:
+        """The folders in which a module may lie."""
+        if self._path.is_dir():
+            return [self._path, *([self._path.parent] if (self._path / "__init__.py").exists() else [])]
+        if self._path.suffix == ".py":
+            return [self._path.parent]
+        if not zipfile.is_zipfile(self._path):
+            raise BadInput(f"{redact_uri(self._uri)} is not a .py file, a folder or a zip")
+        folder = self._inputs.unzipped(self._path)
+        # Zipping a folder puts everything one level down.
+        return [folder, *sorted(child for child in folder.iterdir() if child.is_dir())]
