@@ -8,6 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/digits/demo.py
 
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q client service workers tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)

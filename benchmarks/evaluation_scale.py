@@ -37,9 +37,7 @@ def main():
         print(f"{size:9,} samples {seconds:6.1f} s, peaks of {' and '.join(f'{peak:.0f}' for peak in peaks)} MB")
     (small_s, small), (large_s, large) = runs
     growth = max(after - before for before, after in zip(small, large, strict=True))
-    print(
-        f"Ten times the samples take {large_s / small_s:.1f} times as long, and a rank grows by {growth:.0f} MB at most."
-    )
+    print(f"Ten times as many take {large_s / small_s:.1f} times as long, and no rank grows by over {growth:.0f} MB.")
     return large_s / small_s <= TARGET_RATIO and growth <= TARGET_MB
 
 

@@ -70,7 +70,8 @@ def main():
         for name, (target, *job) in races.items():
             plain_s, muster_s = race(service.client, *job)
             print(
-                f"{name:24} plain {plain_s:5.1f} s, Muster {muster_s:5.1f} s: {plain_s / muster_s:.2f} times; the target is {target}"
+                f"{name:24} plain {plain_s:5.1f} s, Muster {muster_s:5.1f} s: "
+                f"{plain_s / muster_s:.2f} times; the target is {target}"
             )
             met &= plain_s / muster_s >= target
     return met

@@ -42,11 +42,14 @@ def test_resnet50_is_counted_exactly(either):
     assert hashlib.sha256(reply.content).hexdigest() == artifacts["result.json"]["sha256"]
 
 
-def test_distilbert_gets_794_of_872_on_one_rank_and_on_two(either):
+def test_distilbert_gets_794_of_872_on_one_rank_and_on_two(service, s3_service):
     model = hub_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     data = public_data("sst2/dev.tsv")
     columns = {"input": "text_a", "label": "label"}
-    jobs = [either.client.evaluate(model, "text-classification", data, columns=columns, workers=n) for n in (1, 2)]
+    sizes = {service: 1, s3_service: 2}
+    jobs = [
+        on.client.evaluate(model, "text-classification", data, columns=columns, workers=n) for on, n in sizes.items()
+    ]
     one, two = (job.wait().result for job in jobs)
     assert (one.samples, one.metrics["accuracy"]) == (872, 794 / 872)
     published = {"macro_f1": 0.91043, "roc_auc": 0.97175, "log_loss": 0.39020}
@@ -54,7 +57,7 @@ def test_distilbert_gets_794_of_872_on_one_rank_and_on_two(either):
     assert (one.metrics, one.intervals, one.predictions_sha256) == (two.metrics, two.intervals, two.predictions_sha256)
     assert all(" done: " in jobs[1].logs(rank=rank) for rank in (0, 1))
 
-    again = either.client.evaluate(model, "text-classification", data, limit=4, workers=2).wait()
+    again = s3_service.client.evaluate(model, "text-classification", data, limit=4, workers=2).wait()
     assert "was already loaded" in again.logs()
 
 
