@@ -333,3 +333,44 @@ def test_weights_are_fetched_once_for_all_ranks_of_a_node_and_then_removed(ranks
     ended = ranks.succeed("evaluate", ranks=3, **params | image_table(tmp_path) | {"weights": url})
     assert (predicted(ended), site.hits_on(url), all(ended.done_by_rank)) == (expected, 1, True)
     assert not list(Path(tempfile.gettempdir()).glob(f"muster-scratch-{ended.id}*"))
+
+
+def own_model(folder, lines):
+    (folder / "own.py").write_text(f"import numpy, torch\npreprocess = lambda text: torch.ones(1)\n{lines}\n")
+    return {
+        "model": "python:own:build",
+        "code": str(folder / "own.py"),
+        "task": "text-classification",
+        "batch_size": 4,
+        "data": numbers_table(folder, 16),
+    }
+
+
+def test_a_model_made_on_import_is_alike_on_all_ranks_and_an_unseeded_one_is_refused(ranks, tmp_path):
+    params = own_model(tmp_path, "net = torch.nn.Linear(1, 2)\nbuild = lambda: net")
+    one, two = (ranks.succeed("evaluate", ranks=count, **params).result for count in (1, 2))
+    assert one["predictions_sha256"] == two["predictions_sha256"]
+    assert "randomly initialised" in one["warnings"][0]
+    params = own_model(
+        tmp_path,
+        "net = torch.nn.Linear(1, 2)\nnet.bias.data += numpy.random.default_rng().random()\nbuild = lambda: net",
+    )
+    assert "other weights each time" in ranks.refuse("evaluate", "user_code", ranks=2, **params)
+
+
+def test_changed_code_is_never_mixed_with_units_of_the_old(ranks, tmp_path, capsys):
+    params = own_model(tmp_path, "build = lambda: torch.nn.Linear(1, 2)")
+    first = ranks.succeed("evaluate", **params)
+    (tmp_path / "a_neighbour.py").touch()
+    ranks.succeed("evaluate", retry_of=first, **params)
+    assert "reused" not in capsys.readouterr().out
+    own_model(tmp_path, "build = lambda: torch.nn.Linear(1, 3)")
+    assert "changed while the job ran" in ranks.refuse("evaluate", job_id=first.id, attempt=2, **params)
+
+
+def test_half_of_a_pair_is_not_scored_silently(ranks, tmp_path):
+    (tmp_path / "t.csv").write_text("question,answer,label\n1,2,1\n2,2,0\n")
+    assert (
+        "Only the column 'question'"
+        in ranks.succeed("evaluate", **scripted(str(tmp_path / "t.csv"))).result["warnings"][0]
+    )

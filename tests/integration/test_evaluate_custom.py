@@ -81,3 +81,13 @@ def test_a_hugging_face_model_comes_with_its_head_and_tokenizer(ranks, tmp_path)
 )
 def test_mistakes_in_the_users_code_are_named(ranks, numbers, changes, code, words):
     assert words in ranks.refuse("evaluate", code, **numbers | changes)
+
+
+def test_cells_of_several_lines_do_not_hide_a_csvs_header(ranks, tmp_path):
+    (tmp_path / "t.csv").write_text("x,y\n" + '"Sum:\n1, 2, 0\n4, 5, 6\n7, 8, 9\nplease",1\n' * 10)
+    (tmp_path / "own.py").write_text(
+        "def score(model, batch): return {'y': list(map(int, batch['y']))}\nfrom torch.nn import Identity"
+    )
+    params = {"model": "python:own:Identity", "code": str(tmp_path / "own.py"), "entrypoint": "own:score"}
+    result = ranks.succeed("evaluate", task="custom", data=str(tmp_path / "t.csv"), **params).result
+    assert (result["samples"], result["metrics"], result["warnings"]) == (10, {"y": 1}, [])

@@ -175,7 +175,7 @@ TEXTS = {
     },
     "noname": {"noname": parquet({"Sentence": ["1", "2"], "label": [1.0, 0.0], "idx": [0, 1]})},
     "tables": {
-        "tables/a.csv": b"text,label\n1,ODD\n",
+        "tables/License_data.csv": b"text,label\n1,ODD\n",
         "tables/b.csv": b"label;text\neven;2\n",
         "tables/README.md": b"",
     },

@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -112,6 +113,7 @@ QUESTIONS = [
 SPELLINGS = {
     "indices": lambda question, choices, answer: {"question": question, "choices": choices, "answer": answer},
     "texts": lambda question, choices, answer: {"ctx": question, "endings": repr(choices), "label": choices[answer]},
+    "numpy": lambda question, choices, answer: {"text": question, "options": str(np.array(choices)), "gold": answer},
     "columns": lambda question, choices, answer: {
         "prompt": question,
         **dict(zip("ABCD", choices, strict=False)),

@@ -71,6 +71,10 @@ def test_the_datas_own_class_names_go_before_its_numbers():
     )
     assert matched(["entailment", "other"], label_map={"other": 0}) == [2, 0]
     assert matched(["entailment", "other"], label_map={"0": 1, "1": 0}) == [1, 0]
+    with pytest.raises(BadInput, match="for the data's class 'b'"):
+        matched(["a", "b"], None, label_map={"a": 1})
+    assert "pos as NEGATIVE" in match_labels(["0", "1"], ["NEGATIVE", "POSITIVE"], 2, {}, ["pos", "neg"]).doubts[0]
+    assert "['neg']" in match_labels(["0", "1"], None, 2, {"neg": 1}).doubts[0]
     for data_classes in (["entailment", "other", "third"], ["no", "yes"]):
         with pytest.raises(BadInput, match="label_map"):
             matched(data_classes)

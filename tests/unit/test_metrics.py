@@ -89,3 +89,27 @@ def test_a_comparison_is_paired():
     assert [(flip.index, flip.right_in, flip.a) for flip in found.flipped[1:3]] == [(1, "b", "1"), (2, "a", "0")]
     with pytest.raises(BadInput, match="different data"):
         compare("text-classification", files | {"b": predictions([], salt=1)}, "a", "b", 5)
+
+
+def test_a_custom_comparison_has_the_means_and_names_what_it_leaves_out():
+    def file(right):
+        return to_parquet(
+            pa.table({"index": [0, 1], "sample": ["x", "y"], "sample_hash": [0, 1], "right": right, "wer": [1, 3]})
+        )
+
+    reported = [{"right": 0.5, "wer": 2.5}, {"right": 1.0, "wer": 2.5}]
+    found = compare("custom", {"a": file([True, False]), "b": file([True, True])}, "a", "b", 5, reported)
+    assert ({name: each.difference for name, each in found.metrics.items()}, found.flipped[0].sample) == (
+        {"right": 0.5},
+        "y",
+    )
+    assert found.warnings[0].endswith(": wer")
+
+
+def test_macro_f1_lies_well_inside_its_interval_with_many_rare_classes():
+    dice = np.random.default_rng(0)
+    labels = dice.integers(1000, size=3000)
+    guesses = np.where(dice.random(3000) < 0.7, labels, dice.integers(1000, size=3000))
+    table = pa.table({"label": labels, "prediction": guesses, "label_rank": labels, "loss": labels})
+    value, (low, high) = estimate(metrics_of("image-classification", table)["macro_f1"], 3000, 0, 200)
+    assert low + 0.01 < value < high - 0.01

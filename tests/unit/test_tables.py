@@ -86,7 +86,7 @@ def test_whatever_a_csv_writer_saves_comes_back(tmp_path, rows, separator, quoti
         ("text,stars\nfine,1\n", "no column 'label'. Its columns are 'text', 'stars'"),
         ("text,label,Label\nfine,1,0\n", "several columns"),
         (CLEAN.encode() + b"caf\xe9,1\n", "Line 4 of data.csv is not valid UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-10], "Cannot read data.csv"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-10], "Cannot read data.csv"),
         (b"PK\x03\x04....", "Excel workbook"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "not a text file"),
     ],

@@ -1,8 +1,10 @@
 """Imports a user's `code`. That changes the process for good, which is why its gang is never reused."""
 
+import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import random
 import sys
 import zipfile
 from collections.abc import Callable
@@ -10,6 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
+import torch
 
 from muster.wire.base import suggestion
 from muster.wire.redaction import redact_uri
@@ -23,9 +28,20 @@ class UserCode:
         self._uri = uri
         self._inputs = inputs
         self._imported: set[str] = set()
+        self.drew_on_import = False
 
     @cached_property
     def sha256(self) -> str:
+        """Of a file's bytes, or of the Python files in a folder."""
+        if self._path.is_file():
+            return hashlib.sha256(self._path.read_bytes()).hexdigest()
+        return fingerprint(self._path, lambda name: name.suffix == ".py")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that the code may well read: a folder's every file, or a single file's Python neighbours."""
+        if self._path.suffix == ".py":
+            return fingerprint(self._path.parent, lambda name: name.suffix == ".py", deep=False)
         return fingerprint(self._path)
 
     def function(self, reference: str) -> Callable[..., Any]:
@@ -59,8 +75,10 @@ class UserCode:
         sys.dont_write_bytecode = True  # the folder is the user's
         # From its spec, since a plain import would give any module of that name that is already loaded.
         sys.modules[package] = importlib.util.module_from_spec(spec)
+        seed_all(0)  # a model that is made on import must be the same on every rank
         if spec.loader:
             spec.loader.exec_module(sys.modules[package])
+        self.drew_on_import |= has_drawn_since_seed(0)
 
     def _roots(self) -> list[Path]:
         """The folders in which a module may lie."""
@@ -73,3 +91,17 @@ class UserCode:
         folder = self._inputs.unzipped(self._path)
         # Zipping a folder puts everything one level down.
         return [folder, *sorted(child for child in folder.iterdir() if child.is_dir())]
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def has_drawn_since_seed(seed: int) -> bool:
+    return not (
+        torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+        and repr(np.random.get_state()) == repr(np.random.RandomState(seed).get_state())
+        and random.getstate() == random.Random(seed).getstate()
+    )

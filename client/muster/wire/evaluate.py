@@ -101,8 +101,8 @@ class ClassFigures(Reply):
 class Perplexity(Reply):
     """What a language model's metrics are measured over."""
 
-    unit: str = "row"
-    """What one document is."""
+    unit: str
+    """What one document is: a `row`, a `line`, a `file`, or a shard's `sample`."""
     window: int
     stride: int
     start_token: str

@@ -26,7 +26,7 @@ async def compare_jobs(
     a: JobId, b: OtherJobId, backend: Uses, limit: Annotated[int, Query(ge=0, le=10_000)] = 100
 ) -> Comparison:
     """How much `other` differs from this evaluation on the same samples, and up to `limit` that flipped."""
-    tasks, files = set(), {}
+    tasks, files, reported = set(), {}, []
     for job_id in (a, b):
         job = await backend.database.read(records.get, job_id)
         if job.kind != "evaluate":
@@ -39,6 +39,7 @@ async def compare_jobs(
             raise NoSuchJob(job_id)
         tasks.add(job.params["task"])
         files[job_id] = stored
+        reported.append(job.result["metrics"])
     if len(tasks) > 1:
         raise refusal("other", f"the jobs have different tasks: {' and '.join(sorted(tasks))}")
 
@@ -47,7 +48,7 @@ async def compare_jobs(
 
         contents = {job_id: b"".join(backend.storage.verified_stream(stored)) for job_id, stored in files.items()}
         try:
-            return compare(tasks.pop(), contents, a, b, limit)
+            return compare(tasks.pop(), contents, a, b, limit, reported)
         except BadInput as error:
             raise refusal("other", str(error)) from None
 

@@ -21,7 +21,7 @@ from muster_workers.data.webdataset import Index, Shard, is_shard
 from muster_workers.failures import BadInput
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(ing|id|idation)?(?![a-z])")
-_NOTES = re.compile(r"(?i)(readme|license|dataset_(infos?|dict)\.json|state\.json).*")
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|rst|txt))?|(dataset_infos?|dataset_dict|state)\.json")
 
 
 class Dataset:
@@ -107,6 +107,8 @@ def _one_split(names: list[str], uri: str) -> list[str]:
 class _ClassFolders(Source):
     """A file's label is the name of its topmost folder, never that folder's place among the others."""
 
+    unit = "file"
+
     def __init__(self, uri: str, files: Mapping[str, Place], column: str) -> None:
         self._files = files
         self.name, self.columns, self.file_column = redact_uri(uri), [column, "label"], column
@@ -118,6 +120,8 @@ class _ClassFolders(Source):
 
 
 class _Download(Source):
+    unit = "sample"
+
     def __init__(self, inputs: Inputs, job_id: str) -> None:
         self._inputs = inputs
         self._root = f"job://{job_id}"

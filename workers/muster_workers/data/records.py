@@ -36,6 +36,9 @@ class Source(ABC):
     """What relative paths in its cells start from."""
     file_column: str | None = None
     """The column of each sample's own file, where the format has one."""
+    unit = "row"
+    """What one of its records is."""
+    warnings: Sequence[str] = ()
     missing = 0
     """Rows that the download which made it failed to get. Counts up as `records` goes."""
 
@@ -76,12 +79,18 @@ class _Separated(Source):
     def __init__(self, file: TextFile, needed: Sequence[Column]) -> None:
         self._table = Table(file, needed)
         self.columns = self._table.columns
+        if self._table.skips_rows and not self._table.has_needed_columns:
+            self.warnings = [
+                f"The first lines of {file.name} were taken for a title, and {self.columns[:10]} for its header"
+            ]
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
         return (Record(f"line {line}", [cells[place] for place in places]) for line, cells in self._table.rows())
 
 
 class _Lines(Source):
+    unit = "line"
+
     def __init__(self, file: TextFile) -> None:
         self._file = file
         self.columns = ["text"]

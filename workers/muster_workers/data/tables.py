@@ -18,6 +18,7 @@ _SEPARATORS = ",\t;|"
 _SAMPLE_LINES = 200
 _MOST_TITLE_ROWS = 20
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_EXCEL_HINT = re.compile(r'"?sep=."?\s*')
 
 csv.field_size_limit(2**24)
 
@@ -79,6 +80,9 @@ class Table:
             raise BadInput(f"{file.name} is empty")
         fitness, self._separator, self._header = max(layouts, key=lambda layout: layout.fitness)
         self.has_needed_columns = fitness[0]
+        self.skips_rows = any(
+            line.strip() and not _EXCEL_HINT.fullmatch(line) for line in sample[: self._header.line - 1]
+        )
         self.columns = [cell.strip() for cell in self._header.cells]
 
     def rows(self) -> Iterator[Row]:
@@ -154,12 +158,11 @@ def _filled(cells: Iterable[str]) -> int:
 
 def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> _Layout | None:
     """How well the file's first lines read with this separator."""
-    rows = []
-    for number, line in enumerate(sample, 1):
-        with suppress(csv.Error):
-            cells = [_header_cell(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
-            if _filled(cells) and not re.fullmatch(r'"?sep=."?\s*', line):  # Excel's hint
-                rows.append(Row(number, cells))
+    rows = [
+        Row(number, [_header_cell(cell) for cell in cells])
+        for number, cells in _sample_rows(sample, separator)
+        if _filled(cells) and not _EXCEL_HINT.fullmatch(sample[number - 1])
+    ]
     if not rows:
         return None
     named = [row for row in rows[:_MOST_TITLE_ROWS] if needed and all(column.matches(row.cells) for column in needed)]
@@ -170,6 +173,18 @@ def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> 
     below = [len(row.cells) == len(header.cells) for row in rows if row.line >= header.line]
     fitness = (bool(named), len(header.cells) > 1, sum(below) / len(below), len(header.cells))
     return _Layout(fitness, separator, header)
+
+
+def _sample_rows(sample: Sequence[str], separator: str) -> Iterator[Row]:
+    """Each with its last line. A quoted cell may span lines; a quote that does not close properly spans none."""
+    done = 0
+    while done < len(sample):
+        reader = csv.reader(sample[done:], delimiter=separator, strict=True)
+        try:
+            cells, length = next(reader), reader.line_num
+        except csv.Error:
+            cells, length = sample[done].rstrip("\n").split(separator), 1
+        yield Row(done := done + length, cells)
 
 
 def _header_cell(cell: str) -> str:

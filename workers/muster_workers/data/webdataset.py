@@ -62,6 +62,8 @@ def index_shard(inputs: Inputs, uri: str) -> Index:
 
 
 class Shard(Source):
+    unit = "sample"
+
     def __init__(self, uri: str, index: Index) -> None:
         self._index = index
         self.name, self.uri = redact_uri(uri), uri

@@ -1,5 +1,8 @@
 """The paired difference of two evaluations: both are always judged on the same draw of samples."""
 
+import math
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,8 +16,15 @@ from muster_workers.metrics.intervals import RESAMPLES, estimate
 _SHOWN = ("label_name", "prediction_name")
 
 
-def compare(task: str, predictions: dict[str, bytes], a: str, b: str, most_flips: int) -> Comparison:
-    """`predictions` has the `predictions.parquet` of the jobs `a` and `b`."""
+def compare(
+    task: str,
+    predictions: dict[str, bytes],
+    a: str,
+    b: str,
+    most_flips: int,
+    reported: Sequence[Mapping[str, float | None]] = (),
+) -> Comparison:
+    """`predictions` has the `predictions.parquet` of the jobs `a` and `b`, and `reported` their metrics."""
     whole = [_read(task, predictions[job]) for job in (a, b)]
     indices = [table["index"].to_numpy() for table in whole]
     _, *shared = np.intersect1d(indices[0], indices[1], assume_unique=True, return_indices=True)
@@ -35,6 +45,11 @@ def compare(task: str, predictions: dict[str, bytes], a: str, b: str, most_flips
         warnings.append("The models cut the text into different tokens, so their `token_perplexity` cannot be compared")
     ours, theirs = metrics_of(task, first), metrics_of(task, second)
     names = [name for name in ours if name in theirs]
+    if task == "custom" and (
+        own := sorted({name for pair in zip(whole, reported, strict=False) for name in _not_means(*pair)})
+    ):
+        names = [name for name in names if name not in own]
+        warnings.append(f"Left out the metrics of `metrics_entrypoint`: {', '.join(own)}")
     verdict, right_in_a, right_in_b = "", np.zeros(0, bool), np.zeros(0, bool)
     for name in reversed(names):  # accuracy, or a custom task's first true-or-false value
         if isinstance(ours_share := ours[name], Share) and isinstance(their_share := theirs[name], Share):
@@ -68,6 +83,14 @@ def _read(task: str, data: bytes) -> pa.Table:
     schema = schema_of(data)
     wanted = [*OWN_COLUMNS, *needed_columns(task, schema), *(name for name in _SHOWN if name in schema.names)]
     return from_parquet(data, list(dict.fromkeys(wanted)))
+
+
+def _not_means(table: pa.Table, reported: Mapping[str, float | None]) -> list[str]:
+    """A user's function may give a metric the name of a per-sample value, as with a corpus's error rate."""
+    means = {name: estimate(metric, len(table), 0, 0).value for name, metric in metrics_of("custom", table).items()}
+    return [
+        name for name, value in reported.items() if name not in means or not math.isclose(means[name] or 0, value or 0)
+    ]
 
 
 def _difference(a: Metric, b: Metric, samples: int) -> Difference:

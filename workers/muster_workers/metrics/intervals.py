@@ -31,14 +31,15 @@ def estimate(metric: Metric, samples: int, seed: int, resamples: int) -> Estimat
             if isinstance(metric, Share)
             else _bootstrap(metric, value, samples, seed, resamples)
         )
-    return Estimate(value, bounds and (min(bounds[0], value), max(bounds[1], value)))
+    return Estimate(value, bounds)
 
 
 def _wilson(share: float, samples: int) -> Interval:
     centre = share + _Z**2 / (2 * samples)
     reach = _Z * math.sqrt(share * (1 - share) / samples + _Z**2 / (4 * samples**2))
     scale = 1 + _Z**2 / samples
-    return max((centre - reach) / scale, 0), min((centre + reach) / scale, 1)
+    # Rounding must not leave 0% or 100% outside its own interval.
+    return min(max((centre - reach) / scale, 0), share), max(min((centre + reach) / scale, 1), share)
 
 
 def _bootstrap(metric: Metric, value: float, samples: int, seed: int, resamples: int) -> Interval | None:
@@ -52,7 +53,8 @@ def _bootstrap(metric: Metric, value: float, samples: int, seed: int, resamples:
     if len(draws) < resamples / 2:
         return None
     low, middle, high = map(float, np.quantile(draws, [0.025, 0.5, 0.975]))
-    if size == samples:
-        return low, high
+    # Around the value, not the draws' own middle: a draw lacks some rare classes, which lowers its macro F1.
     shrink = math.sqrt(size / samples)  # smaller draws spread further, by this much
-    return value + (low - middle) * shrink, value + (high - middle) * shrink
+    low, high = value + (low - middle) * shrink, value + (high - middle) * shrink
+    is_fraction = 0 <= min(value, draws.min()) <= max(value, draws.max()) <= 1
+    return (max(low, 0), min(high, 1)) if is_fraction else (low, high)

@@ -10,10 +10,11 @@ from muster.wire.analyze import InputSpec
 from muster_workers.failures import BadInput, UserCodeFailed, blame
 from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
-from muster_workers.models.images import to_unit_tensor
+from muster_workers.models.images import in_mode, to_unit_tensor
 from muster_workers.models.language import LANGUAGE_TASKS, LanguageModel
 from muster_workers.models.loaded import Loaded
 from muster_workers.models.weights import some_of
+from muster_workers.user_code import has_drawn_since_seed, seed_all
 
 
 class Factory(ModelSource):
@@ -25,7 +26,7 @@ class Factory(ModelSource):
 
     def build(self, revision: str | None, seed: int = 0) -> nn.Module:
         function = self.code.function(self.name)
-        torch.manual_seed(seed)  # so that all ranks build the same model
+        seed_all(seed)  # so that all ranks build the same model
         with blame(UserCodeFailed, f"{self.name} raised"):
             module = function(**self.params.model_args)
         if not isinstance(module, nn.Module):
@@ -57,8 +58,8 @@ class Factory(ModelSource):
                 "so these scores are those of an untrained model; give `weights`"
             )
         preprocess, classes = self._carried(module, "preprocess"), self._carried(module, "classes")
-        if preprocess is None and need.task == "image-classification":
-            preprocess = partial(to_unit_tensor, channels=getattr(_first_layer(module), "in_channels", None))
+        if need.task == "image-classification":
+            preprocess = _for_images(preprocess, getattr(_first_layer(module), "in_channels", None))
         if need.task == "custom":
             return Loaded(module, preprocess, warnings)
         if preprocess is None:
@@ -80,14 +81,24 @@ class Factory(ModelSource):
 
     def _random_layers(self, module: nn.Module) -> list[str]:
         """The weights that come out otherwise under another seed."""
-        if torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state()):
+        if not (has_drawn_since_seed(0) or self.code.drew_on_import):
             return []
         other = dict(self.build(None, seed=1).named_parameters())
+        made_on_import = [name for name, weight in module.named_parameters() if weight is other[name]]
+        if made_on_import and self.code.drew_on_import:
+            return [f"perhaps {name}" for name in made_on_import]
         return [
             name
             for name, weight in module.named_parameters()
             if nn.parameter.is_lazy(weight) or not torch.allclose(weight, other[name], 0, 0, equal_nan=True)
         ]
+
+
+def _for_images(own: Any, channels: int | None) -> Any:
+    if own is None:
+        return partial(to_unit_tensor, channels=channels)
+    # Most collections of colour photographs hold a few grey or CMYK ones.
+    return (lambda image: own(in_mode(image, "RGB"))) if channels == 3 else own
 
 
 def _first_layer(module: nn.Module) -> nn.Module | None:

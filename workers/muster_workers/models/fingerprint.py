@@ -2,24 +2,25 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 
-def fingerprint(path: Path) -> str:
+def fingerprint(path: Path, wanted: Callable[[Path], bool] = lambda _: True, *, deep: bool = True) -> str:
     """Covers the content of code and configs, and the size and time of other files, which may be huge."""
     digest = hashlib.sha256()
-    for file in [path] if path.is_file() else _files_under(path):
+    for file in [path] if path.is_file() else filter(wanted, _files_under(path, deep)):
         digest.update(os.fsencode(file.relative_to(path)) + b"\0")
-        if file.suffix in (".py", ".json", ".zip"):
+        if file.suffix in (".py", ".json", ".zip") and os.access(file, os.R_OK):
             digest.update(file.read_bytes())
         else:
             digest.update(f"{file.stat().st_size} {file.stat().st_mtime_ns}".encode())
     return digest.hexdigest()
 
 
-def _files_under(folder: Path) -> list[Path]:
+def _files_under(folder: Path, deep: bool) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        folders[:] = [name for name in folders if deep and not name.startswith((".", "__pycache__"))]
         files += [Path(parent, name) for name in names]
     return sorted(file for file in files if file.is_file())

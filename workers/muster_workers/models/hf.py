@@ -31,7 +31,8 @@ from muster_workers.models.loaded import Loaded
 from muster_workers.models.vetting import vet
 from muster_workers.models.weights import refuse_random_layers, some_of
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.codes", "*.spm", "*.bpe"]
+_MODEL_FILES = [*_SMALL_FILES, "*.py", "*.safetensors", "pytorch_model*.bin"]
 _AUTO_CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
     "image-classification": "AutoModelForImageClassification",
@@ -53,7 +54,7 @@ class HuggingFace(ModelSource):
             return hub_file(self.name, "config.json", self.params.revision).parent.name
         if upload := upload_reference(self.name):
             return upload.sha256
-        return fingerprint(self._own_folder)
+        return fingerprint(self._own_folder, lambda file: any(map(file.match, _MODEL_FILES)), deep=False)
 
     def build(self, revision: str | None) -> nn.Module:
         config = self._config(revision)

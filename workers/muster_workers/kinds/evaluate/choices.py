@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,10 +17,12 @@ _READINGS = {
     "text": "the choices' texts",
 }
 _ENOUGH_TO_DOUBT = 20
+_LITERAL = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
+_WITHOUT_COMMAS = re.compile(rf"\[(?:(?:{_LITERAL})\s*)+\]")
 
 
-def with_choices(cells: dict[str, Any], place: str) -> dict[str, Any]:
-    """With `choices` as a list of texts, and `keys` if the row names them."""
+def with_choices(cells: dict[str, Any]) -> dict[str, Any]:
+    """With `choices` as a list of texts, and `keys` if the row names them. Both are empty if it is malformed."""
     keys = None
     if "choices" not in cells:
         choices = [cell for role, cell in cells.items() if role.startswith("choice ")]
@@ -35,7 +38,7 @@ def with_choices(cells: dict[str, Any], place: str) -> dict[str, Any]:
     if not (
         isinstance(choices, list) and len(choices) > 1 and all(isinstance(each, str | int | float) for each in choices)
     ):
-        raise BadInput(f"The choices in {place} are not a list of two or more texts; check `columns.choices`")
+        choices = []
     has_keys = isinstance(keys, list) and len(keys) == len(choices)
     return {
         "input": cells["input"],
@@ -91,7 +94,9 @@ class AnswerKey:
 
 
 def _parsed(cell: Any) -> Any:
-    """A CSV holds a list as JSON, or as Python prints it."""
+    """A CSV holds a list as JSON, or as Python or NumPy prints it."""
+    if isinstance(cell, str) and _WITHOUT_COMMAS.fullmatch(cell):
+        cell = f"[{', '.join(re.findall(_LITERAL, cell))}]"
     for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell.strip())

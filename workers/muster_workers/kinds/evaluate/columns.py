@@ -13,6 +13,7 @@ _ANSWERS = ("label", "answer", "answerkey", "answer_key", "gold", "target", "cor
 _CHOICES = ("choices", "options", "endings", "candidates", "answers")
 _ONE_CHOICE = re.compile(r"((?:choice|option|ending|answer|sol)_?|)([a-z]|\d{1,2})")
 _PAIRS = (
+    ("question", "passage"),
     *(("text_a", "text_b"), ("text", "text_pair"), ("text1", "text2"), ("sentence1", "sentence2")),
     *(("sentence_a", "sentence_b"), ("question1", "question2"), ("question", "sentence"), ("premise", "hypothesis")),
 )
@@ -52,6 +53,18 @@ def places_by_role(params: EvaluateParams, source: Source) -> dict[str, int]:
     if len(set(roles.values())) < len(roles):
         raise BadInput(f"`columns` gives one column of {source.name} two roles")
     return roles
+
+
+def doubts(params: EvaluateParams, source: Source, roles: dict[str, int]) -> list[str]:
+    if params.task != "text-classification" or params.columns.input or "input_pair" in roles:
+        return []
+    name, unread = (
+        source.columns[roles["input"]],
+        [each for place, each in enumerate(source.columns) if each and place not in roles.values()],
+    )
+    if unread and plain_name(name) in {half for pair in _PAIRS for half in pair} - {"text", "sentence"}:
+        return [f"Only the column {name!r} was read; if it pairs with one of {unread[:10]}, give `columns.input_pair`"]
+    return []
 
 
 def _inputs(params: EvaluateParams, content: Column, free: Sequence[str], source: Source) -> dict[str, int]:

@@ -19,7 +19,7 @@ from muster_workers.data.datasets import Dataset
 from muster_workers.data.parquet import to_parquet
 from muster_workers.data.places import Unreadable
 from muster_workers.data.webdataset import Index, index_shard
-from muster_workers.failures import BadInput, blame, on_out_of_memory
+from muster_workers.failures import BadInput, UserCodeFailed, blame, on_out_of_memory
 from muster_workers.iterators import mapped
 from muster_workers.kinds.base import Findings
 from muster_workers.kinds.evaluate import predictions, provenance, samples
@@ -46,6 +46,8 @@ class UnitScores(Partial):
     skipped: Skipped
     seconds: float
     device: str
+    factory_weights: str | None
+    """Their SHA-256."""
 
 
 class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
@@ -92,6 +94,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
             revision=revision,
             weights_sha256=self._checkpoint.sha256 if self._checkpoint else None,
             code_sha256=self._source.code.sha256 if self.params.code else None,
+            code_fingerprint=self._source.code.fingerprint if self.params.code else None,
         )
 
     def run_unit(self, plan: EvaluatePlan, unit: Unit, rows: pa.Table) -> UnitScores:
@@ -109,7 +112,9 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
             scores = to_parquet(table)
         self.context.meter.advance(len(skipped))
         device = provenance.hardware(self.context.devices)
-        return UnitScores(scores=scores, skipped=skipped, seconds=time.perf_counter() - started, device=device)
+        weights = task.model.sha256 if self.params.source == "python" else None
+        seconds = time.perf_counter() - started
+        return UnitScores(scores=scores, skipped=skipped, seconds=seconds, device=device, factory_weights=weights)
 
     def worth_redoing(self, partial: UnitScores) -> bool:
         return bool(partial.skipped)
@@ -117,6 +122,8 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
     def merge(self, plan: EvaluatePlan, partials: Sequence[UnitScores]) -> Findings:
         params, skipped = self.params, sorted(each for partial in partials for each in partial.skipped)
         self._check_skipped(len(skipped), skipped)
+        if len({partial.factory_weights for partial in partials}) > 1:
+            raise UserCodeFailed(f"{params.model} has other weights each time it is built; seed it, or give `weights`")
         if len(skipped) == plan.rows:
             raise BadInput(f"No sample could be read. The first, {skipped[0][1]}: {skipped[0][2]}")
         if skipped:
@@ -235,7 +242,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
                 plan.weights_sha256,
                 params.model_folder and self.context.assignment.owner,
             ]
-            identity = json.dumps([*origin, params.model_args, params.task, params.dtype])
+            identity = json.dumps([*origin, params.model_args, params.task, params.dtype, params.trust_remote_code])
             model, cached = self.context.models.get(identity, lambda: self._load(plan))
             took = "was already loaded" if cached else f"loaded in {time.perf_counter() - started:.1f} s"
             print(f"{params.model} {took} on {', '.join(map(str, self.context.devices))}")
@@ -248,13 +255,18 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         params, checkpoint = self.params, self._checkpoint
         if checkpoint and checkpoint.sha256 != plan.weights_sha256:
             raise BadInput(f"{checkpoint.name} changed while the job ran; retry it")
+        if params.code and self._source.code.sha256 != plan.code_sha256:
+            raise BadInput(f"{redact_uri(params.code)} changed while the job ran; retry it")
+        leads = self.context.group.rank == 0
+        if leads and params.model_folder and self._source.pin(with_weights=False) != plan.revision:
+            raise BadInput(f"{params.model_folder} changed while the job ran; retry it")
         need = Need(params.task, plan.revision, checkpoint, getattr(torch, params.dtype))
         with (
             on_out_of_memory(f"{params.model} does not fit; try `dtype` bfloat16, or more `gpus_per_worker`"),
             blame(self._source.failure, f"Cannot load {params.model}"),
         ):
             model = self._source.load(need)
-            if self.context.group.rank == 0:  # the others would only hash the same bytes
+            if leads or params.source == "python":  # only a factory can give each rank other weights
                 model.sha256 = plan.weights_sha256 or model.weights_sha256()
             model.move(self.context.devices, need.dtype)
         return model

@@ -46,6 +46,9 @@ def match_labels(
         # The data and the model may number the same classes differently.
         if all(isinstance(name, int) or len(_lookup(by_name, name)) == 1 for name in renamed.values()):
             meant |= renamed
+        elif any(renamed[label] != names[label] for label in renamed):
+            left = next(name for name in renamed.values() if isinstance(name, str) and len(_lookup(by_name, name)) != 1)
+            raise BadInput(f"`label_map` gives no class of the model for the data's class {left!r:.80}")
         elif has_names and not _agree(data_classes, by_name):
             raise BadInput(
                 f"The data numbers its classes as {list(data_classes[:10])}, "
@@ -53,6 +56,12 @@ def match_labels(
             )
         elif has_names and len(data_classes) != class_count:
             raise BadInput(f"The data has {len(data_classes)} classes, and the model {class_count}; give `label_map`")
+        elif classes and has_names and not any(_lookup(by_name, name) for name in data_classes):
+            pairs = ", ".join(f"{ours} as {theirs}" for ours, theirs in zip(data_classes[:5], classes, strict=False))
+            doubts.append(f"The data and the model name their classes differently, and were matched by number: {pairs}")
+    occurring = set(map(_plain, (*labels, *(data_classes or [])))) if label_map else set()
+    if unused := [key for key in label_map if _plain(key) not in occurring]:
+        doubts.append(f"The data has none of these labels in `label_map`: {unused[:10]}")
     class_of = _classes_of(meant, by_name, classes, class_count)
     numbers = {label: as_index(str(name)) for label, name in meant.items()}
     if numbers != class_of and all(number in range(class_count) for number in numbers.values()):

@@ -18,6 +18,7 @@ from muster_workers.kinds.evaluate.samples import Sample, samples_of
 from muster_workers.kinds.units import Plan
 
 _MOST_LABELS = 100_000
+_MOST_WARNINGS = 20
 _STRETCH_BATCHES = 256
 _STRETCH_TOKENS = 2**23
 _MOST_BATCHES_IN_A_UNIT = 32
@@ -35,6 +36,8 @@ class Contents(BaseModel):
     """Each distinct one."""
     data_classes: list[str] | None = None
     answer_reading: str = ""
+    unit: str = ""
+    """What one sample is."""
     missing_from_source: int = 0
     warnings: list[str] = []
 
@@ -44,6 +47,7 @@ class EvaluatePlan(Plan):
     revision: str | None
     weights_sha256: str | None
     code_sha256: str | None
+    code_fingerprint: str | None
 
 
 class Planner:
@@ -97,6 +101,8 @@ class Planner:
             if count and names != contents.data_classes:
                 raise BadInput(f"{source.name} numbers its classes otherwise than the files before it")
             contents.data_classes, missing_before = names, contents.missing_from_source
+            contents.unit = source.unit
+            contents.warnings += [*source.warnings, *columns.doubts(params, source, roles)]
             prefix = f"{file_name(source.uri)}, " if self._dataset.has_several_tables else ""
             for sample in samples_of(source, roles, params, count, prefix):
                 count, contents.missing_from_source = count + 1, missing_before + source.missing
@@ -106,8 +112,9 @@ class Planner:
     def _noted(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         labels, answers, contents = dict[str, None](), AnswerKey(self._params.label_map), self.contents
         for sample in samples:
-            if sample.label and self._params.task == "multiple-choice":
-                answers.note(sample.label, sample.cells, sample.name)
+            if self._params.task == "multiple-choice":
+                if sample.label and sample.cells["choices"]:
+                    answers.note(sample.label, sample.cells, sample.name)
             elif sample.label:
                 labels[sample.label] = None
                 if len(labels) > _MOST_LABELS:
@@ -115,7 +122,9 @@ class Planner:
             yield sample
         contents.labels, contents.answer_reading = list(labels), answers.reading
         contents.missing_from_source += self._dataset.missing
-        contents.warnings = [*self._dataset.warnings, *answers.doubts()]
+        contents.warnings = list(dict.fromkeys([*self._dataset.warnings, *answers.doubts(), *contents.warnings]))[
+            :_MOST_WARNINGS
+        ]
 
 
 def _rough_tokens(cell: object) -> int:

@@ -47,7 +47,7 @@ def samples_of(
         name, cells = prefix + record.name, dict(zip(roles, record.cells, strict=True))
         label = "" if params.task == "custom" else _label(cells.pop("label", None), name, source)
         if params.task == "multiple-choice":
-            cells = with_choices(cells, f"{record.name} of {source.name}")
+            cells = with_choices(cells)
         elif params.task == "image-classification" and (path := _path_in(cells["input"])):
             name, cells = f"{name} ({redact_uri(path)})", {"input": _file(beside(source.uri, path))}
         yield Sample(number, name, label, cells)

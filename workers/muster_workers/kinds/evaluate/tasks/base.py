@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -19,6 +18,7 @@ from muster_workers.kinds.evaluate.samples import Sample
 from muster_workers.metrics.intervals import Estimate
 from muster_workers.models.base import ModelSource
 from muster_workers.models.loaded import Loaded
+from muster_workers.user_code import seed_all
 
 M = TypeVar("M", bound=Loaded)
 
@@ -102,10 +102,7 @@ class Task(ABC, Generic[M]):
 
     def seed(self, number: int) -> None:
         """So that what a user's code draws depends on the samples, and not on the rank."""
-        seed = random.Random(f"{self.params.seed} {number}").getrandbits(32)
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
+        seed_all(random.Random(f"{self.params.seed} {number}").getrandbits(32))
 
     def refuse_non_finite(self, name: str) -> None:
         raise self.source.failure(

@@ -62,7 +62,12 @@ class LanguageModeling(LikelihoodTask):
         counts = {name: pc.sum(tally.table[name]).as_py() for name in ("tokens", "words", "bytes")}
         start = self.model.spelt(self.model.start_token)
         method = Perplexity(
-            window=self.window, stride=self._stride, start_token=start, documents=len(tally.table), **counts
+            unit=self.contents.unit,
+            window=self.window,
+            stride=self._stride,
+            start_token=start,
+            documents=len(tally.table),
+            **counts,
         )
         tokens = counts["tokens"]
         return Summary({"tokens": Estimate(tokens, (tokens, tokens))}, {"language_modeling": method})

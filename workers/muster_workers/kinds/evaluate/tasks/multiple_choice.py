@@ -26,6 +26,8 @@ class _Question(NamedTuple):
 class MultipleChoice(LikelihoodTask):
     def prepare(self, sample: Sample) -> _Question:
         question, choices = as_text(sample.cells["input"]), list(map(as_text, sample.cells["choices"]))
+        if not choices:
+            raise Unreadable("its choices are not a list of two or more texts (see `columns.choices`)")
         whole = [self._continued(question, choice) for choice in choices]
         if max(window.scored for window in whole) > self.window:
             raise Unreadable(f"one of its choices is longer than the window of {self.window:,} tokens")
