@@ -185,6 +185,13 @@ class OwnModel(transformers.BertForSequenceClassification):
     assert ranks.succeed("analyze", model=params["model"], trust_remote_code=True).result["complete"]
 
 
+def test_an_uploaded_zip_is_read_as_its_folder(ranks, tmp_path):
+    (tmp_path / "a.png").write_bytes(png(0))
+    pack({"3/a.png": tmp_path / "a.png"}, tmp_path / "set.zip", tmp_path)
+    params = CNN | {"data": uploaded(ranks, (tmp_path / "set.zip").read_bytes(), "set.zip"), "confined_to": [MODELS]}
+    assert ranks.succeed("evaluate", **params).rows("predictions.parquet")[0]["label"] == 3
+
+
 def test_an_upload_is_verified_whenever_it_is_read(ranks):
     uri = uploaded(ranks, b"http://changed/\n", "urls.txt", hashlib.sha256(b"original").hexdigest())
     assert "do not have that SHA-256" in ranks.refuse("download", manifest=uri)

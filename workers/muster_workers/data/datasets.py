@@ -2,14 +2,16 @@
 
 import json
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import pyarrow as pa
 
 from muster.wire.redaction import redact_uri
-from muster.wire.uris import IMAGE_SUFFIXES, job_reference
+from muster.wire.uris import IMAGE_SUFFIXES, job_reference, upload_reference
 from muster_workers.data import shards
 from muster_workers.data.folders import expanded, files_under
 from muster_workers.data.inputs import Inputs
@@ -57,6 +59,8 @@ class Dataset:
     def _parts_of(self, uri: str) -> Sequence[Source | str]:
         if (reference := job_reference(uri)) and not reference[1]:
             return [_Download(self._inputs, reference[0])]
+        if (upload := upload_reference(uri)) and upload.member is None and _is_zipped_folder(self._inputs.file(uri)):
+            uri += "/"
         files = files_under(self._inputs, uri)
         if files is None:
             return [uri]
@@ -88,6 +92,11 @@ class Dataset:
                 counts = json.loads(b"".join(self._inputs.stream(stats.uri)))
                 return int(counts["count"] - counts["successes"])
         return 0
+
+
+def _is_zipped_folder(file: Path) -> bool:
+    """A workbook is a zip too."""
+    return file.suffix.lower() in ("", ".zip") and zipfile.is_zipfile(file)
 
 
 def _commonest_format(suffixes: Counter[str], uri: str) -> str:
