@@ -71,7 +71,8 @@ def match_labels(
     if (present := len(set(class_of.values()))) < class_count:
         how = "; its labels were read as the model's own indices" if numbers == class_of and not label_map else ""
         doubts.append(
-            f"The data has {present:,} of the model's {class_count:,} classes, and is scored against all{how}"
+            f"The data has {present:,} of the model's {class_count:,} classes, and is scored against all{how}. "
+            "Any other class that is predicted lowers `macro_f1`"
         )
     return Matching(class_of, doubts)
 
