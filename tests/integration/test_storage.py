@@ -80,6 +80,8 @@ def test_ranges_copies_listings_and_deletes(storage):
         *(b"234", b"789", b"0", b"")
     ]
     assert storage.children("a") == ["b", "three"]
+    assert [(each.key, each.size) for each in storage.walk("a")] == [("a/b/one", 10), ("a/three", 0)]
+    assert storage.describe("a/b/one") == storage.walk("")[0]
     storage.delete_folder("a")
     storage.delete_folder("a")
     assert (storage.children("a"), storage.get("ab/two")) == ([], b"0123456789")
