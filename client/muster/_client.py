@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
@@ -131,7 +131,8 @@ class Client:
             label = [f"{key}={value}" for key, value in label.items()]
         size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
         query = {"state": state, "kind": kind, "label": label, "owner": owner, "limit": size}
-        return [Job(self._transport, info) for info in islice(self._listed(query), limit)]
+        pages = self._transport.pages("/v1/jobs", JobPage, **{name: value for name, value in query.items() if value})
+        return list(islice((Job(self._transport, info) for page in pages for info in page.jobs), limit))
 
     def cluster(self) -> ClusterInfo:
         return ClusterInfo.model_validate_json(self._transport.call("GET", "/v1/cluster").content)
@@ -147,14 +148,7 @@ class Client:
             return parcel.uri
 
     def uploads(self) -> list[UploadInfo]:
-        found: list[UploadInfo] = []
-        query = None
-        while True:
-            page = UploadPage.model_validate_json(self._transport.call("GET", "/v1/uploads", params=query).content)
-            found += page.uploads
-            if page.next_cursor is None:
-                return found
-            query = {"cursor": page.next_cursor}
+        return [upload for page in self._transport.pages("/v1/uploads", UploadPage) for upload in page.uploads]
 
     def delete_upload(self, uri: str, *, owner: str | None = None) -> None:
         """Only an admin may name another `owner`."""
@@ -190,12 +184,3 @@ class Client:
             params={"dry_run": True} if dry_run else None,
         )
         return JobInfo.model_validate_json(reply.content)
-
-    def _listed(self, query: dict[str, Any]) -> Iterator[JobInfo]:
-        query = {name: value for name, value in query.items() if value}
-        while True:
-            page = JobPage.model_validate_json(self._transport.call("GET", "/v1/jobs", params=query).content)
-            yield from page.jobs
-            if page.next_cursor is None:
-                return
-            query["cursor"] = page.next_cursor

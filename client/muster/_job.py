@@ -167,15 +167,8 @@ class Job(Generic[R]):
             yield from reply.iter_lines()
 
     def artifacts(self) -> list[Artifact]:
-        found: list[Artifact] = []
-        query = None
-        while True:
-            reply = self._transport.call("GET", f"{self._path}/artifacts", params=query)
-            page = ArtifactPage.model_validate_json(reply.content)
-            found += page.artifacts
-            if page.next_cursor is None:
-                return found
-            query = {"cursor": page.next_cursor}
+        pages = self._transport.pages(f"{self._path}/artifacts", ArtifactPage)
+        return [artifact for page in pages for artifact in page.artifacts]
 
     def read_artifact(self, name: str) -> bytes:
         return b"".join(self._pieces(name))

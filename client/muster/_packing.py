@@ -11,11 +11,11 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from muster.errors import MusterError
 from muster.wire import limits
-from muster.wire.uris import IMAGE_SUFFIXES
+from muster.wire.uris import IMAGE_SUFFIXES, inner_path
 
 _JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
 
@@ -29,9 +29,8 @@ def images_named_in(table: Path) -> dict[str, Path]:
     """Only images under the table's folder, since a table from a stranger must not send other files away."""
     found = {}
     for cell in _possible_cells(table):
-        path = PurePosixPath(cell.strip().replace("\\", "/"))
-        inside = not path.is_absolute() and ".." not in path.parts
-        if inside and path.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(table.parent / path):  # noqa: PTH113
+        path = inner_path(cell.strip())
+        if path and path.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(table.parent / path):  # noqa: PTH113
             found[str(path)] = table.parent / path
     return found
 

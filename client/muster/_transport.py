@@ -3,14 +3,17 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 from pydantic import ValidationError
 
 from muster.errors import BadRequest, Conflict, Forbidden, NotFound, OverCap, RequestError, Unauthorized, Unavailable
+from muster.wire.base import Page
 from muster.wire.problems import Problem
 from muster.wire.redaction import redact
+
+P = TypeVar("P", bound=Page)
 
 _REFUSALS = {
     400: BadRequest,
@@ -47,6 +50,14 @@ class Transport:
         if not path.startswith("/"):
             request.headers.pop("Authorization", None)
         return self._send(request, stream=False)
+
+    def pages(self, path: str, page_type: type[P], **query: Any) -> Iterator[P]:
+        while True:
+            page = page_type.model_validate_json(self.call("GET", path, params=query).content)
+            yield page
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
 
     @contextmanager
     def stream(self, path: str, **options: Any) -> Iterator[httpx.Response]:

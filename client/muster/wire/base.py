@@ -19,6 +19,12 @@ class Reply(BaseModel):
     model_config = ConfigDict(extra="ignore", use_attribute_docstrings=True)
 
 
+class Page(Reply):
+    """Part of a listing."""
+
+    next_cursor: str | None
+
+
 class Params(Request):
     """The `params` of one kind of job."""
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from muster.wire.base import Reply
+from muster.wire.base import Page, Reply
 
 
 class State(StrEnum):
@@ -103,9 +103,8 @@ class JobInfo(Reply):
     finished_at: datetime | None
 
 
-class JobPage(Reply):
+class JobPage(Page):
     jobs: list[JobInfo]
-    next_cursor: str | None
 
 
 class Artifact(Reply):
@@ -115,6 +114,5 @@ class Artifact(Reply):
     uri: str
 
 
-class ArtifactPage(Reply):
+class ArtifactPage(Page):
     artifacts: list[Artifact]
-    next_cursor: str | None

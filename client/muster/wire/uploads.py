@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from muster.wire import limits
-from muster.wire.base import Line, Reply, Request
+from muster.wire.base import Line, Page, Reply, Request
 
 SHA256_PATTERN = r"^[0-9a-f]{64}$"
 
@@ -56,6 +56,5 @@ class UploadStatus(UploadInfo):
     """Some of the parts that are missing. Send them, and POST again until `complete`."""
 
 
-class UploadPage(Reply):
+class UploadPage(Page):
     uploads: list[UploadInfo]
-    next_cursor: str | None

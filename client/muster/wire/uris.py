@@ -1,7 +1,7 @@
 """The URIs that `params` may hold."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -51,6 +51,12 @@ def local_path(uri: str) -> Path | None:
         case "file":
             return Path(unquote(urlsplit(uri).path))
     return None
+
+
+def inner_path(text: str) -> PurePosixPath | None:
+    """The path, unless it leads out of the folder that it starts from."""
+    path = PurePosixPath(text.replace("\\", "/"))  # as some Windows tools write it
+    return None if path.is_absolute() or ".." in path.parts else path
 
 
 def job_reference(uri: str) -> tuple[str, str] | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from muster.wire import limits
+from muster.wire.uris import inner_path
 from muster_workers.failures import BadInput, is_disk_full
 
 
@@ -33,12 +34,6 @@ def unzip(archive: Path, name: str, folder: Path, on_file: Callable[[], None]) -
         if is_disk_full(error):
             raise
         raise BadInput(f"{name} is not a zip that can be unpacked: {error}") from None
-
-
-def inner_path(text: str) -> PurePosixPath | None:
-    """The path, unless it leads out of the folder that it starts from."""
-    path = PurePosixPath(text.replace("\\", "/"))  # as some Windows tools write it
-    return None if path.is_absolute() or ".." in path.parts else path
 
 
 def _checked_path(member: zipfile.ZipInfo, name: str) -> PurePosixPath:

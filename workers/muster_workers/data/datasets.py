@@ -6,6 +6,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -41,7 +42,7 @@ class Dataset:
         """The tars that `sources` will want an index of."""
         return [part for part in self._parts if isinstance(part, str) and is_shard(part)]
 
-    @property
+    @cached_property
     def has_several_tables(self) -> bool:
         return sum(isinstance(part, str) and not is_shard(part) for part in self._parts) > 1
 
@@ -81,9 +82,11 @@ class Dataset:
         chosen = {name: place for name, place in files.items() if suffix_of(name) in wanted}
         if others := [name for name in files if name not in chosen]:
             self.warnings.append(f"Left out {len(others):,} other file(s) of {redact_uri(uri)}, such as {others[0]}")
-        _one_split([name for name in chosen if wanted != IMAGE_SUFFIXES], uri)
-        if wanted == IMAGE_SUFFIXES or (wanted == (".txt",) and all("/" in name for name in chosen)):
-            return [_ClassFolders(uri, chosen, "image" if wanted == IMAGE_SUFFIXES else "text")]
+        if wanted == IMAGE_SUFFIXES:
+            return [_ClassFolders(uri, chosen, "image")]
+        _one_split(list(chosen), uri)
+        if wanted == (".txt",) and all("/" in name for name in chosen):
+            return [_ClassFolders(uri, chosen, "text")]
         return [place.uri for place in chosen.values()]
 
     def _failed_rows(self, stats: Place | None) -> int:

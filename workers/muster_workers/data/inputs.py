@@ -12,9 +12,9 @@ from urllib.parse import unquote, urlsplit
 from muster.wire import limits
 from muster.wire.base import suggestion
 from muster.wire.redaction import redact_uri
-from muster.wire.uris import job_reference, local_path, scheme_of, upload_reference
+from muster.wire.uris import inner_path, job_reference, local_path, scheme_of, upload_reference
 from muster_workers.assignment import Artifacts, Assignment
-from muster_workers.data.archives import inner_path, unzip
+from muster_workers.data.archives import unzip
 from muster_workers.data.remote import ArtifactFile, Facts, RangedFile, Remote, S3File, WebFile
 from muster_workers.data.scratch import Scratch
 from muster_workers.failures import BadInput

@@ -78,9 +78,9 @@ class Task(ABC, Generic[M]):
         """The columns that `hashed` and `summarize` need, besides the metrics' own."""
         return ["score", "truncated"]
 
-    @abstractmethod
     def hashed(self, table: pa.Table) -> Iterator[bytes]:
         """What `predictions_sha256` covers."""
+        return as_64_bits(table, "index", "label", "prediction", "score")
 
     @abstractmethod
     def summarize(self, tally: Tally) -> Summary:

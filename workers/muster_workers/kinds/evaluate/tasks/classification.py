@@ -14,7 +14,7 @@ from muster_workers.kinds.evaluate.confusion import Confusion
 from muster_workers.kinds.evaluate.labels import Matching, match_labels
 from muster_workers.kinds.evaluate.reading import as_image, as_text
 from muster_workers.kinds.evaluate.samples import Sample
-from muster_workers.kinds.evaluate.tasks.base import Ready, Summary, Tally, Task, as_64_bits
+from muster_workers.kinds.evaluate.tasks.base import Ready, Summary, Tally, Task
 from muster_workers.models.classifier import Classifier, Prepared
 
 _MOST_CLASSES_IN_A_RESULT = 20
@@ -53,9 +53,6 @@ class Classification(Task[Classifier]):
     def kept(self, schema: pa.Schema) -> list[str]:
         return [*super().kept(schema), "_classes", "_like_probabilities"]
 
-    def hashed(self, table: pa.Table) -> Iterator[bytes]:
-        return as_64_bits(table, "index", "label", "prediction", "score")
-
     def finished(self, rows: pa.Table) -> pa.Table:
         rows = rows.drop_columns(["_classes", "_like_probabilities"])
         for column in ("label", "prediction") if self.model.classes else ():
@@ -66,7 +63,8 @@ class Classification(Task[Classifier]):
         table, names = tally.table, self.model.classes
         class_count = pc.max(table["_classes"]).as_py()
         confusion = Confusion(table["label"].to_numpy(), table["prediction"].to_numpy(), class_count, names)
-        self.context.save_artifact("classes.parquet", to_parquet(confusion.per_class()))
+        per_class = confusion.per_class()
+        self.context.save_artifact("classes.parquet", to_parquet(per_class))
         self.context.save_artifact("confusion.parquet", to_parquet(confusion.cells()))
         worst = mistakes.worst(tally, lambda _, index: names[index] if names else str(index))
         self.context.save_artifact("mistakes.csv", mistakes.as_csv(worst, with_texts=not self.decodes))
@@ -74,7 +72,7 @@ class Classification(Task[Classifier]):
             self.context.save_artifact("mistakes.png", mistakes.as_grid(worst))
         summary = Summary(warnings=[*self._matched(class_count).doubts])
         if class_count <= _MOST_CLASSES_IN_A_RESULT:
-            summary.fields = {"per_class": confusion.per_class().to_pylist(), "confusion_matrix": confusion.matrix()}
+            summary.fields = {"per_class": per_class.to_pylist(), "confusion_matrix": confusion.matrix()}
         if pc.all(table["_like_probabilities"]).as_py():
             summary.warnings.append(
                 "The model seems to give probabilities, not logits, so `log_loss` and `score` are off; drop its softmax"

@@ -1,6 +1,7 @@
 """The choice that a language model finds likeliest after the question."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from muster_workers.kinds.evaluate import mistakes
 from muster_workers.kinds.evaluate.choices import readings
 from muster_workers.kinds.evaluate.reading import as_text
 from muster_workers.kinds.evaluate.samples import Sample
-from muster_workers.kinds.evaluate.tasks.base import Ready, Summary, Tally, as_64_bits
+from muster_workers.kinds.evaluate.tasks.base import Ready, Summary, Tally
 from muster_workers.kinds.evaluate.tasks.likelihood import LikelihoodTask
 from muster_workers.models.language import Window
 
@@ -60,13 +61,14 @@ class MultipleChoice(LikelihoodTask):
         if rows:
             yield pa.Table.from_pylist(rows)
 
-    def hashed(self, table: pa.Table) -> Iterator[bytes]:
-        return as_64_bits(table, "index", "label", "prediction", "score")
-
     def summarize(self, tally: Tally) -> Summary:
         worst = mistakes.worst(tally, lambda sample, index: sample.cells["choices"][index])
         self.context.save_artifact("mistakes.csv", mistakes.as_csv(worst, with_texts=True))
         return Summary()
+
+    @cached_property
+    def _prompt_start(self) -> list[int]:
+        return self.model.prompt_start()
 
     def _continued(self, question: str, choice: str) -> Window:
         """The two are cut into tokens together, as the model met such text in training."""
@@ -77,5 +79,5 @@ class MultipleChoice(LikelihoodTask):
         )
         if len(joined) <= len(context) or not choice.strip():
             raise Unreadable("one of its choices is empty")
-        start = self.model.prompt_start() if context else [self.model.start_token]
+        start = self._prompt_start if context else [self.model.start_token]
         return Window([*start, *context, *joined[len(context) :]], len(joined) - len(context))
