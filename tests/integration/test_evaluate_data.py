@@ -247,3 +247,9 @@ def test_a_class_folder_may_not_link_out_of_its_bounds(ranks, tmp_path, cnn):
     assert "outside" in ranks.refuse(
         "evaluate", **params, confined_to=[tmp_path / "open", tmp_path / "weights", MODELS]
     )
+
+
+@pytest.mark.parametrize("publish", ["s3"], indirect=True)
+def test_a_listed_key_that_is_out_of_bounds_is_not_left_out_silently(ranks, tmp_path, cnn, publish):
+    data = publish({"0/a.png": IMAGES[0], "1//b.png": IMAGES[1]})
+    assert "an empty step" in ranks.refuse("evaluate", **cnn[0], data=data, confined_to=[data, tmp_path, MODELS])

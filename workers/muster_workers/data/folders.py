@@ -86,12 +86,12 @@ def _on_s3(inputs: Inputs, uri: str) -> dict[str, Place] | None:
             return None
     found = {}
     for each in storage.walk(folder):
-        with suppress(OutOfBounds):  # as the store is, in a bucket that is otherwise allowed
+        try:
             inputs.check(place := f"s3://{bucket}/{each.key}")
-            if not each.key.endswith("/"):
-                found[each.key.removeprefix(folder).lstrip("/")] = Place(
-                    place, f"{each.size} {each.version}", each.size
-                )
+        except OutOfBounds:  # not by its key, which may be another owner's in the store
+            raise OutOfBounds(f"{uri} holds the store, or a key with `.`, `..` or an empty step") from None
+        if not each.key.endswith("/"):
+            found[each.key.removeprefix(folder).lstrip("/")] = Place(place, f"{each.size} {each.version}", each.size)
     if not found:
         raise BadInput(f"There is no object at {uri}, nor under it")
     return found
