@@ -96,7 +96,7 @@ class Client:
     def download(
         self, manifest: Source | None = None, *, urls: Sequence[str] | None = None, **options: Any
     ) -> Job[DownloadResult]:
-        """Fetch a manifest's URLs, or `urls`, into WebDataset shards."""
+        """Fetch a manifest's URLs, `urls`, an S3 prefix or an `hf://` repository into a dataset."""
         return self.submit(from_keywords("download", {"manifest": manifest, "urls": urls, **options}))
 
     def evaluate(self, model: str, task: Task, data: Source, **options: Any) -> Job[EvaluateResult]:

@@ -1,10 +1,14 @@
 """Shows a job's progress on standard error while somebody waits for it."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from muster.wire.jobs import JobInfo
+
+_LINE_EVERY_S = 30
 
 
 def status_of(job: JobInfo) -> str:
@@ -16,6 +20,17 @@ def status_of(job: JobInfo) -> str:
 def amount_done(job: JobInfo) -> str:
     progress = job.progress
     return f"{progress.done:,}/{progress.total:,} {progress.unit}" if progress.total else ""
+
+
+def amount_and_speed(job: JobInfo) -> str:
+    progress, parts = job.progress, [amount_done(job)]
+    if progress.per_s is not None:
+        parts.append(f"{progress.per_s:,.{0 if progress.per_s >= 10 else 1}f} {progress.unit}/s")
+    if progress.bytes_per_s is not None:
+        parts.append(f"{progress.bytes_per_s / 1e6:,.1f} MB/s")
+    if progress.seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(min(progress.seconds_left, 10**9)))} left")
+    return ", ".join(parts)
 
 
 @contextmanager
@@ -37,7 +52,6 @@ def _live_bar() -> Iterator[Callable[[JobInfo], None]]:
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TextColumn("{task.fields[amount]}", markup=False),
-        progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
     ) as bar:
@@ -47,17 +61,18 @@ def _live_bar() -> Iterator[Callable[[JobInfo], None]]:
             description=status_of(job),
             completed=job.progress.done,
             total=job.progress.total,
-            amount=amount_done(job),
+            amount=amount_and_speed(job),
         )
 
 
 def _line_for_each_status() -> Callable[[JobInfo], None]:
-    shown = None
+    shown, shown_at = None, 0.0
 
     def show(job: JobInfo) -> None:
-        nonlocal shown
-        if shown != status_of(job):
-            shown = status_of(job)
-            print(f"{job.id} {shown}", file=sys.stderr)
+        nonlocal shown, shown_at
+        is_due = job.progress.per_s is not None and time.monotonic() > shown_at + _LINE_EVERY_S
+        if shown != status_of(job) or is_due:
+            shown, shown_at = status_of(job), time.monotonic()
+            print(f"{job.id} {shown}" + (f": {amount_and_speed(job)}" if is_due else ""), file=sys.stderr)
 
     return show

@@ -52,7 +52,9 @@ def local_paths(params: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
 
 
 def _param(name: str, value: Any, folder: Path) -> Any:
-    if name in _URI_PARAMS:
+    if name == "manifest" and isinstance(value, str) and value.startswith("hf:"):
+        return value
+    if name in (*_URI_PARAMS, "output"):
         if isinstance(value, Job):
             return value.uri
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value and not scheme_of(value)):

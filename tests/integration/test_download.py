@@ -1,35 +1,40 @@
+"""A download's rows: each is stored or has an error class, and a retry fetches only those that failed."""
+
 import gzip
 import hashlib
-import io
 import json
 import random
-import tarfile
 import time
+import uuid
 
 import pytest
 
-from tests.support.site import Site, png
+from muster_workers.failures import StorageFailed
+from muster_workers.kinds.download import spool
+from muster_workers.kinds.download.tars import TarWriter
+from muster_workers.storage import layout, open_storage
+from tests.support.site import Site, png, replies
+
+pytestmark = pytest.mark.usefixtures("hurried")
+
+FORMATS = ["webdataset", "files", "parquet"]
 
 
-def members(ended, name="00000.tar"):
-    with tarfile.open(fileobj=io.BytesIO(ended.read(name))) as tar:
-        return {member.name: tar.extractfile(member).read() for member in tar}
-
-
-def replies(*statuses, **headers):
-    """A page that answers with each status in turn, and with the last one from then on."""
-    left = list(statuses)
-    return lambda handler: handler.reply(left.pop(0) if left[1:] else left[0], b"body", **headers)
+def drip(handler):
+    handler.reply(200, Content_Length=10**6)
+    while True:
+        handler.wfile.write(b".")
+        time.sleep(0.1)
 
 
 def test_shards_are_the_same_on_any_number_of_ranks(ranks, site):
     urls = [site.add(f"{number}.png", png(number)) for number in range(25)]
     one, three = (ranks.succeed("download", ranks=count, urls=urls, shard_size=10) for count in (1, 3))
-    assert three.done_by_rank == [10, 10, 5]
+    assert sorted(three.done_by_rank) == [5, 10, 10]
     assert [site.hits_on(url) for url in urls] == [2] * 25
-    for name in (f"0000{shard}.{kind}" for shard in range(3) for kind in ("tar", "parquet")):
-        assert one.artifacts[name].sha256 == three.artifacts[name].sha256
-    assert members(three, "00002.tar")["000024.png"] == png(24)
+    assert one.hashes() == three.hashes()
+    assert len(one.hashes()) == 7
+    assert three.members("00002.tar")["000024.png"] == png(24)
     assert (three.result["shards"], three.result["bytes"]) == (3, sum(len(png(number)) for number in range(25)))
 
 
@@ -44,7 +49,7 @@ def test_the_layout_is_img2datasets(ranks, site, tmp_path):
     ]
     (tmp_path / "m.csv").write_text("url,caption,label\n" + "".join(f"{url},café,007\n" for url in urls))
     ended = ranks.succeed("download", manifest=str(tmp_path / "m.csv"))
-    found, rows = members(ended), ended.rows("00000.parquet")
+    found, rows = ended.members(), ended.rows("00000.parquet")
     payloads = {"00000000.jpg": large, "00000002.data.json": b"[1]", "00000003.png": b"png", "00000004.bin": b""}
     assert list(found) == [each for name in payloads for each in (name, f"{name[:8]}.txt", f"{name[:8]}.json")]
     assert {name: found[name] for name in payloads} == payloads
@@ -63,12 +68,6 @@ def test_each_row_is_stored_or_has_an_error_class(ranks, site):
         handler.reply(200, b"half", Content_Length=8)
         handler.close_connection = True
 
-    def drip(handler):
-        handler.reply(200, Content_Length=100)
-        for _ in range(100):
-            handler.wfile.write(b".")
-            time.sleep(0.05)
-
     def coded(body, coding="gzip"):
         return lambda handler: handler.reply(200, body, Content_Encoding=coding)
 
@@ -84,18 +83,19 @@ def test_each_row_is_stored_or_has_an_error_class(ranks, site):
         signed: (None, 2),
         site.add("caf%C3%A9%20x", b"body").replace("caf%C3%A9%20x", "café x"): (None, 0),
         site.add("gone", replies(404)): ("http_404", 1),
-        site.add("down", replies(503)): ("http_503", 4),
+        site.add("down", replies(503)): ("http_503", 5),
+        site.add("closed", replies(429, Retry_After=3600)): ("http_429", 1),
+        site.add("big", bytes(1001)): ("too_large", 1),
         site.add("part", replies(206)): ("http_206", 1),
         site.add("cut", cut_short): ("truncated", 4),
-        site.add("drip", drip): ("timeout", 4),
         site.add("local", replies(302, Location="file:///etc/passwd")): ("redirect", 1),
         "http://127.0.0.1:1/refused": ("connection", 0),
         **dict.fromkeys(["", "not a url", "file:///etc/passwd", "http://[bad", "http://"], ("bad_url", 0)),
     }
-    ended = ranks.succeed("download", urls=list(expected), max_failure_rate=1, request_timeout_s=1)
+    ended = ranks.succeed("download", urls=list(expected), max_failure_rate=1, max_bytes=1000)
     found = {row["url"]: (row["error_class"], site.hits_on(row["url"])) for row in ended.rows("00000.parquet")}
     assert found == expected
-    assert {data for name, data in members(ended).items() if not name.endswith(".json")} == {b"body"}
+    assert {data for name, data in ended.members().items() if not name.endswith(".json")} == {b"body"}
     assert (ended.result["succeeded"], ended.result["errors"]["bad_url"]) == (6, 5)
 
 
@@ -115,7 +115,7 @@ def test_checksums_in_the_manifest_are_verified(ranks, site):
     manifest = f"url,SHA256,md5\n{url},{sha256.upper()},{md5}\n{url},,\n{url},{md5},\n{url},,{sha256}\n"
     ended = ranks.succeed("download", manifest=site.add("m.csv", manifest.encode()), max_failure_rate=0.5)
     assert [row["error_class"] for row in ended.rows("00000.parquet")] == [None, None, "checksum", "checksum"]
-    assert members(ended)["00000000.bin"] == b"x"
+    assert ended.members()["00000000.bin"] == b"x"
 
 
 def test_too_many_failures_fail_the_job_but_keep_its_work(ranks, site):
@@ -123,26 +123,87 @@ def test_too_many_failures_fail_the_job_but_keep_its_work(ranks, site):
     assert ended.error.code == "too_many_failures"
     assert "2 of 3 rows failed" in ended.error.message
     assert "http_404" in ended.error.message
-    assert (ended.result["succeeded"], members(ended)["00000000.bin"]) == (1, b"a")
+    assert (ended.result["succeeded"], ended.members()["00000000.bin"]) == (1, b"a")
 
 
-def test_a_retry_refetches_only_shards_with_rows_worth_another_try(ranks, site):
-    urls = [site.add("good", b"a"), site.add("gone", replies(404)), site.add("later", replies(*[503] * 4, 200))]
-    first = ranks.run("download", urls=urls, shard_size=1)
-    second = ranks.run("download", urls=urls, shard_size=1, retry_of=first)
-    assert (first.result["succeeded"], second.result["succeeded"]) == (1, 2)
-    assert list(map(site.hits_on, urls)) == [1, 1, 5]
-    assert all(second.id in stored.key for stored in second.artifacts.values())
-    assert members(second)["00000.bin"] == b"a"
+def test_one_endless_reply_does_not_keep_the_job_from_ending(ranks, site):
+    urls = [site.add("a", b"a") for _ in range(99)]
+    ended = ranks.succeed("download", urls=[*urls[:7], site.add("drip", drip), *urls[7:]], request_timeout_s=1)
+    assert (ended.result["succeeded"], ended.result["errors"]) == (99, {"timeout": 1})
 
 
-@pytest.mark.parametrize(("content", "words"), [("url\n", "no rows"), ("a,b\n1,2\n", "no column 'url'")])
-def test_a_useless_manifest_is_named(ranks, tmp_path, content, words):
-    (tmp_path / "m.csv").write_text(content)
-    assert words in ranks.refuse("download", manifest=(tmp_path / "m.csv").as_uri())
+def test_by_default_a_reply_may_take_long_but_not_trickle(ranks, site, monkeypatch):
+    def steady(handler):
+        handler.reply(200, Content_Length=10 * 2**18)
+        for _ in range(10):
+            handler.wfile.write(bytes(2**18))
+            time.sleep(0.15)
+
+    monkeypatch.setattr("muster_workers.net.fetcher._PATIENCE_S", 0.8)
+    urls = [site.add("steady", steady), site.add("drip", drip)]
+    assert ranks.run("download", urls=urls).column("error_class") == [None, "timeout"]
+    assert site.hits_on(urls[0]) == 1
 
 
-def test_a_missing_manifest_is_named_without_its_secrets(ranks, site):
-    assert "/no/such.csv" in ranks.refuse("download", manifest="/no/such.csv")
-    message = ranks.refuse("download", manifest=site.root.replace("//", "//me:hunter2@") + "/m.csv?sign=hunter2")
-    assert message == f"Cannot fetch {site.root.replace('//', '//me:***@')}/m.csv?sign=***: HTTP 404 Not Found"
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_manifest_of_dead_links_fails_early_and_names_the_commonest_error(ranks, site, workers):
+    urls = [site.add("a", b"a" if number % 200 == 0 else replies(404)) for number in range(1000)]
+    ended = ranks.run("download", ranks=workers, urls=urls, shard_size=1000 // workers**2, connections=32)
+    result, asked = ended.result, len(site.requests_for(*urls))
+    assert (ended.error.code, list(result["errors"])) == ("too_many_failures", ["http_404"])
+    assert "stopped early" in ended.error.message
+    assert "is http_404: HTTP 404 Not Found" in ended.error.message
+    assert 250 < asked < 700
+    assert (result["succeeded"] + result["failed"], result["not_tried"]) == (asked, 1000 - asked)
+
+
+def test_bad_rows_that_lie_together_do_not_stop_a_good_manifest(ranks, site):
+    urls = ["no url"] * 150 + [site.add("a", b"a")] * 450
+    assert ranks.succeed("download", urls=urls, shard_size=50).result["succeeded"] == 450
+
+
+def test_a_retry_finishes_a_job_that_stopped_early(ranks, site):
+    urls = [site.add("a", replies(404)) for _ in range(600)]
+    first = ranks.run("download", urls=urls, shard_size=100, connections=16)
+    site.pages |= {url.removeprefix(site.root): b"back" for url in urls}
+    second = ranks.succeed("download", urls=urls, shard_size=100, connections=16, retry_of=first)
+    assert (first.result["not_tried"] > 0, second.result["succeeded"]) == (True, 600)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_retry_fetches_only_the_rows_that_failed(ranks, site, format):
+    down = {number for number in range(24) if number % 3 == 0}  # so the last shard has none
+    urls = [site.add(f"{number}.png", replies(503) if number in down else png(number)) for number in range(30)]
+    params = {"urls": urls, "shard_size": 12, "format": format, "content": "image"}
+    first = ranks.run("download", **params)
+    assert (first.error.code, first.result["errors"]) == ("too_many_failures", {"http_503": 8})
+    site.pages |= {url.removeprefix(site.root): png(number) for number, url in enumerate(urls)}
+    site.hits.clear()
+    second = ranks.succeed("download", **params, retry_of=first, ranks=2)
+    assert list(map(site.hits_on, urls)) == [number in down for number in range(30)]
+    open_storage(ranks.store).delete_folder(layout.job_folder(first.id))
+    assert second.column("key") == [f"{number // 12:05}{number % 12:02}" for number in range(30)]
+    assert second.hashes() == ranks.succeed("download", **params).hashes()
+    assert all(hashlib.sha256(second.read(name)).hexdigest() == each for name, each in second.hashes().items())
+
+
+def test_a_shard_that_was_not_written_in_full_is_never_visible(ranks, site, monkeypatch):
+    def fail_in_shard_1(tar, name, *rest, add=TarWriter.add):
+        if name == "000013.bin":
+            raise StorageFailed("the disk broke")
+        return add(tar, name, *rest)
+
+    urls, job_id = [site.add("a", bytes([number]) * 2**19) for number in range(15)], uuid.uuid4().hex
+    with monkeypatch.context() as broken:
+        broken.setattr(TarWriter, "add", fail_in_shard_1)
+        assert "the disk broke" in ranks.refuse("download", "storage", urls=urls, shard_size=10, job_id=job_id)
+    assert not [each for each in open_storage(ranks.store).walk(layout.job_folder(job_id)) if "00001" in each.key[-13:]]
+    ended = ranks.succeed("download", urls=urls, shard_size=10, job_id=job_id, attempt=2)
+    assert ended.members("00001.tar")["000013.bin"] == bytes([13]) * 2**19
+
+
+def test_files_that_wait_on_disk_give_the_same_shard(ranks, site, monkeypatch):
+    urls = [site.add("a", random.Random(number).randbytes(number * 30_000)) for number in range(20)]
+    in_memory = ranks.succeed("download", urls=urls)
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 200_000)
+    assert ranks.succeed("download", urls=urls).hashes() == in_memory.hashes()

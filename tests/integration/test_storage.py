@@ -81,7 +81,7 @@ def test_ranges_copies_listings_and_deletes(storage):
     ]
     assert storage.children("a") == ["b", "three"]
     assert [(each.key, each.size) for each in storage.walk("a")] == [("a/b/one", 10), ("a/three", 0)]
-    assert storage.describe("a/b/one") == storage.walk("")[0]
+    assert storage.describe("a/b/one") == next(storage.walk(""))
     storage.delete_folder("a")
     storage.delete_folder("a")
     assert (storage.children("a"), storage.get("ab/two")) == ([], b"0123456789")

@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import tarfile
 import uuid
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -53,6 +54,18 @@ class Ended:
 
     def rows(self, name):
         return pq.read_table(io.BytesIO(self.read(name))).to_pylist()
+
+    def members(self, name="00000.tar"):
+        with tarfile.open(fileobj=io.BytesIO(self.read(name))) as tar:
+            return {member.name: tar.extractfile(member).read() for member in tar}
+
+    def column(self, name):
+        """Of a download, over all its shards."""
+        return [row[name] for table in sorted(self.artifacts) if table[5:] == ".parquet" for row in self.rows(table)]
+
+    def hashes(self):
+        """Of a download's artifacts, but for those that hold times."""
+        return {name: stored.sha256 for name, stored in self.artifacts.items() if not name.endswith("_stats.json")}
 
 
 class Ranks:

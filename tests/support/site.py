@@ -3,8 +3,9 @@
 import io
 import socket
 import threading
+import time
 import uuid
-from collections import Counter
+from collections import Counter, namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
 
@@ -19,21 +20,35 @@ def png(seed, size=(8, 8), mode="RGB"):
     return file.getvalue()
 
 
+Request = namedtuple("Request", "at path headers client_port")
+
+
+def replies(*statuses, **headers):
+    """A page that answers with each status in turn, and with the last one from then on."""
+    left = list(statuses)
+    return lambda handler: handler.reply(left.pop(0) if left[1:] else left[0], b"body", **headers)
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def do_GET(self):
         self.server.hits[self.path] += 1
+        self.server.requests.append(Request(time.monotonic(), self.path, self.headers, self.client_address[1]))
         page = self.server.pages.get(self.path, lambda handler: handler.reply(404))
-        if callable(page):
-            page(self)
-        elif self.server.knows_ranges and (asked := self.headers["Range"]):
+        page(self) if callable(page) else self.send_file(page)
+
+    def send_file(self, content, cut_at=None, **headers):
+        """With `cut_at`, the connection breaks where the reply reaches that byte of the file."""
+        status, span = 200, range(len(content))
+        if self.server.knows_ranges and (asked := self.headers["Range"]):
             first, last = map(int, asked.removeprefix("bytes=").split("-"))
-            part = page[first : last + 1]
-            self.reply(206, part, Content_Range=f"bytes {first}-{first + len(part) - 1}/{len(page)}")
-        else:
-            self.reply(200, page)
+            status, span = 206, span[first : last + 1]
+            headers["Content_Range"] = f"bytes {first}-{span.stop - 1}/{len(content)}"
+        self.close_connection = cut_at in span if cut_at else False
+        body = content[span.start : cut_at if self.close_connection else span.stop]
+        self.reply(status, body, Content_Length=len(span), **headers)
 
     def reply(self, status, body=b"", **headers):
         self.send_response(status)
@@ -58,6 +73,7 @@ class Site(ThreadingHTTPServer):
         self.root = f"http://{f'[{address}]' if ':' in address else address}:{self.server_port}"
         self.pages = {}
         self.hits = Counter()
+        self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -76,6 +92,10 @@ class Site(ThreadingHTTPServer):
         path = f"/{uuid.uuid4().hex}/{name}"
         self.pages[path] = page
         return self.root + path
+
+    def requests_for(self, *urls):
+        paths = {url.removeprefix(self.root) for url in urls}
+        return [request for request in self.requests if request.path in paths]
 
     def hits_on(self, url):
         return self.hits[url.removeprefix(self.root)]

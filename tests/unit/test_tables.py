@@ -1,15 +1,21 @@
 import csv
 import gzip
 import io
+import json
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from muster.wire.download import DownloadParams
+from muster_workers.assignment import Assignment
+from muster_workers.data.inputs import Inputs
+from muster_workers.data.json_rows import json_rows
 from muster_workers.data.tables import Column, Table
 from muster_workers.data.text import TextFile
 from muster_workers.failures import BadInput
-from muster_workers.kinds.download.manifest import read_manifest_file
+from muster_workers.kinds.download.manifest import read_manifest
+from muster_workers.meter import Meter
 
 NEEDED = [Column("columns.input", None, ("text",)), Column("columns.label", None, ("label",))]
 ROWS = [["café, noir", "1"], ["a; b", "0"]]
@@ -24,7 +30,17 @@ def text_file(folder, content, name="data.csv"):
 def read(folder, content):
     table = Table(text_file(folder, content), NEEDED)
     places = [column.find(table.columns, "data.csv") for column in NEEDED]
-    return [[row.cells[place] for place in places] for row in table.rows()]
+    rows = list(table.rows())
+    if fault := next((row.fault for row in rows if row.fault), None):
+        raise BadInput(fault)
+    return [[row.cells[place] for place in places] for row in rows]
+
+
+def manifest_rows(folder, content, name="data.csv", **params):
+    (folder / name).write_text(content)
+    inputs = Inputs(Assignment("job", 1, "download", {}, "", "", None), None, Meter(), None)
+    manifest = read_manifest(str(folder / name), DownloadParams(urls=["unused"], **params), inputs)
+    return [row for table in manifest.tables for row in table.select(manifest.columns).to_pylist()]
 
 
 SAVED_AS = {
@@ -118,8 +134,7 @@ A, B = "http://a.test/w_1,h_2/a.png", "https://b.test/b;v=1"
     ],
 )
 def test_manifests(tmp_path, name, content, expected):
-    columns, rows = read_manifest_file(text_file(tmp_path, content, name), None)
-    assert [dict(zip(columns, row, strict=True)) for row in rows] == expected
+    assert manifest_rows(tmp_path, content, name) == expected
 
 
 @pytest.mark.parametrize(
@@ -128,4 +143,26 @@ def test_manifests(tmp_path, name, content, expected):
 )
 def test_a_manifest_without_its_url_column_is_refused(tmp_path, content, column, words):
     with pytest.raises(BadInput, match=words):
-        read_manifest_file(text_file(tmp_path, content), column)
+        manifest_rows(tmp_path, content, url_column=column)
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.text('a"]\\,'), lambda inner: st.lists(inner, max_size=2), max_leaves=4
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.text("ab", max_size=1), JSON), max_size=5),
+    st.sampled_from([None, 1]),
+    st.integers(1, 9),
+)
+def test_a_json_array_reads_the_same_wherever_its_pieces_end(tmp_path, rows, indent, step):
+    file = text_file(tmp_path, text := " " + json.dumps(rows, indent=indent) + "\n", "data.json")
+    file.pieces = lambda: (text[start : start + step] for start in range(0, len(text), step))
+    assert [row.fields for row in json_rows(file)] == rows
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1}', '[{"a": 1},]', '[{"a": 1} {"a": 2}]', '[{"a": 1}] []', '{\n"a": 1}'])
+def test_json_that_is_cut_or_malformed_is_refused(tmp_path, text):
+    with pytest.raises(BadInput, match="is not JSON"):
+        list(json_rows(text_file(tmp_path, text, "data.json")))

@@ -11,7 +11,7 @@ from muster_workers.collectives.group import Group
 from muster_workers.data.inputs import Inputs
 from muster_workers.meter import Meter
 from muster_workers.models.cache import ModelCache
-from muster_workers.storage import Storage, Upload, layout
+from muster_workers.storage import Storage, Stored, Upload, layout
 
 
 @dataclass
@@ -39,6 +39,24 @@ class RankContext:
     def save_artifact(self, name: str, data: bytes) -> None:
         with self.write_artifact(name) as upload:
             upload.write(data)
+
+    def copy_artifact(self, name: str, stored: Stored) -> Stored:
+        """Makes an earlier job's object this job's. Raises `Missing`."""
+        if layout.job_of(stored.key) == self.assignment.job_id:
+            return stored
+        self.storage.copy(stored.key, key := self.artifact_key(name))
+        self.meter.beat()
+        return stored.model_copy(update={"key": key})
+
+    def supersede(self) -> None:
+        """Show earlier attempts, should one still run, that this one has begun."""
+        if self.assignment.attempt > 1 and self.group.rank == 0:
+            self.storage.put(self.artifact_key(".begun"), b"")
+
+    def is_superseded(self) -> bool:
+        """Whether a later attempt has begun. For the few writes that the database's fence does not cover."""
+        begun = self.storage.children(layout.attempts_folder(self.assignment.job_id))
+        return any(int(attempt) > self.assignment.attempt for attempt in begun)
 
     def take_artifacts(self) -> Artifacts:
         taken, self.artifacts = self.artifacts, {}

@@ -63,6 +63,14 @@ def on_out_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def on_temporary_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageFailed(f"Cannot use the node's temporary folder: {error.strerror}") from error
+
+
 def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 

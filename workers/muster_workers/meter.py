@@ -2,6 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    done: int = 0
+    skipped: int = 0
+    bytes: int = 0
+    bytes_due: int = 0
+    total: int | None = None
+    unit: str | None = None
 
 
 class Meter:
@@ -9,8 +19,15 @@ class Meter:
         self.done = 0
         self.total: int | None = None
         self.unit: str | None = None
+        self.bytes = 0
+        self.bytes_due = 0
+        """Known to be still to come. Only the sum over all ranks means anything."""
         self.beats = 0
         self.waiting = False
+        self._skipped = 0
+
+    def reading(self) -> Reading:
+        return Reading(self.done, self._skipped, self.bytes, self.bytes_due, self.total, self.unit)
 
     def expect(self, total: int, unit: str) -> None:
         """Say how much there is to do, over all ranks."""
@@ -19,6 +36,11 @@ class Meter:
     def advance(self, amount: int) -> None:
         self.done += amount
         self.beat()
+
+    def skip(self, amount: int) -> None:
+        """Like `advance`, for what was done earlier and so says nothing about speed."""
+        self._skipped += amount
+        self.advance(amount)
 
     def beat(self) -> None:
         """Show that the rank is not frozen, though it has finished nothing that counts."""

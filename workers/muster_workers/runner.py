@@ -47,7 +47,7 @@ class Runner:
         torch.set_num_threads(self._threads)
         group = self._group = Group(meeting.join(meeting_uri), self._rank, self._size, self._devices[0], meter)
         with ExitStack() as cleanup:
-            inputs = Inputs(assignment, meter, cleanup)
+            inputs = Inputs(assignment, group.board, meter, cleanup)
             context = RankContext(
                 assignment, group, self._devices, open_storage(assignment.store), inputs, meter, self._models
             )

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from muster._progress import amount_done, status_of
+from muster._progress import amount_and_speed, amount_done, status_of
 from muster.wire.access import Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
 from muster.wire.evaluate import Comparison, Interval
@@ -28,7 +28,7 @@ def print_job(job: JobInfo) -> None:
         "name": job.name,
         "owner": job.owner,
         "state": status_of(job),
-        "progress": "" if job.result else amount_done(job),
+        "progress": "" if job.result else amount_and_speed(job),
         "resources": str(job.resources),
         "labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "retry of": job.retry_of,

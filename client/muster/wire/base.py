@@ -33,7 +33,7 @@ class Params(Request):
     wants_gpu: ClassVar[bool] = False
 
     def uris(self) -> dict[str, str]:
-        """The URIs that the job reads, by param."""
+        """The URIs that the job reads or writes, by param."""
         return {}
 
     def runs_user_code(self) -> bool:

@@ -64,6 +64,12 @@ class Progress(Reply):
     done: int = 0
     total: int | None = None
     unit: str | None = None
+    bytes: int | None = None
+    """That this attempt has fetched."""
+    per_s: float | None = None
+    """Over the last ten seconds. The speeds and the time left are given only while the job runs."""
+    bytes_per_s: float | None = None
+    seconds_left: float | None = None
 
 
 class RankInfo(Reply):

@@ -7,6 +7,9 @@ PIECE_BYTES = 4 * 2**20
 """In which larger files move. Uploads are stored in pieces of this size."""
 NESTING = 32
 INLINE_URLS = 100_000
+SHARD_ROWS = 100_000
+PLAIN_FILES = 200_000
+"""Of a download in the `files` format, where each is an artifact."""
 URL_CHARACTERS = 8192
 MODEL_ARGS_BYTES = 2**20
 WORKERS = 4096

@@ -17,6 +17,7 @@ _SECRET_NAME = re.compile(r"(?i)sig|token|key|secret|pass|pwd|auth(?!or=)|cred|m
 _LONGEST_PLAIN_VALUE = 15  # a longer one may be a signature under any name
 _SHORTEST_LITERAL = 6  # hiding every "1" or "true" would make a log useless
 _MAY_HOLD_SECRET = re.compile(r"[@?#;]|mst_")
+_AUTH_SCHEME = re.compile(r"(?i)^(basic|bearer|token) ")
 _MUSTER_TOKEN = re.compile(r"mst_[\w-]{43}")
 
 
@@ -35,11 +36,10 @@ def redact_uri(text: str) -> str:
 
 
 def redact_json(value: Any) -> Any:
-    """A copy with every text redacted, and with the values under any `env` hidden."""
+    """A copy with every text redacted, and with the values under any `env` or `headers` hidden."""
     if isinstance(value, dict):
         return {
-            name: dict.fromkeys(item, HIDDEN) if _is_env(name, item) else redact_json(item)
-            for name, item in value.items()
+            name: _all_hidden(item) if _is_secret(name, item) else redact_json(item) for name, item in value.items()
         }
     if isinstance(value, list):
         return list(map(redact_json, value))
@@ -50,7 +50,7 @@ def secrets_in(value: Any) -> Iterator[str]:
     """What `redact_json` hides, so that it can be known again outside its URL."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from map(str, item.values()) if _is_env(name, item) else secrets_in(item)
+            yield from _all_values(item) if _is_secret(name, item) else secrets_in(item)
     elif isinstance(value, list):
         for item in value:
             yield from secrets_in(item)
@@ -78,8 +78,20 @@ class Redactor:
         return redact(text)
 
 
-def _is_env(name: str, item: Any) -> bool:
-    return name == "env" and isinstance(item, Mapping)
+def _is_secret(name: str, item: Any) -> bool:
+    return name in ("env", "headers") and isinstance(item, Mapping)
+
+
+def _all_hidden(item: Any) -> Any:
+    return {name: _all_hidden(each) for name, each in item.items()} if isinstance(item, Mapping) else HIDDEN
+
+
+def _all_values(item: Any) -> Iterator[str]:
+    if isinstance(item, Mapping):
+        for each in item.values():
+            yield from _all_values(each)
+    else:
+        yield _AUTH_SCHEME.sub("", str(item))
 
 
 def _hide_in_url(url: str, found: list[str]) -> str:

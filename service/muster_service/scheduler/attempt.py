@@ -113,7 +113,7 @@ class Attempt:
             await asyncio.sleep(pause_s)
             async with self._writing_logs:
                 lines, ranks = self._unstored_lines(), supervisor.ranks
-                news = (self._settings.lease_s, ranks, supervisor.progress, lines)
+                news = (self._settings.lease_s, ranks, supervisor.progress(), lines)
                 try:
                     if not await self._database.write(attempts.heartbeat, self._fence, *news):
                         return
@@ -140,7 +140,7 @@ class Attempt:
             error = error or as_job_error(failure)
         final = Outcome(outcome.result, outcome.artifacts | own, error)
         if not await _persist(
-            partial(self._database.write, attempts.publish, self._fence, final, self._supervisor.progress)
+            partial(self._database.write, attempts.publish, self._fence, final, self._supervisor.progress())
         ):
             await self._leave_cancelled()
 

@@ -49,10 +49,15 @@ def job_info(row: Mapping[str, Any]) -> JobInfo:
             "resources": Resources.model_validate_json(row["shape"]),
             "attempt": max(row["attempt"], 1),
             "retry_of": next(iter(row["earlier_jobs"]), None),
-            "progress": row["progress"] or {},
+            "progress": _progress(row),
             "ranks": row["ranks"] or [],
         }
     )
+
+
+def _progress(row: Mapping[str, Any]) -> dict[str, Any]:
+    no_speed = {} if row["state"] == State.RUNNING else dict.fromkeys(["per_s", "bytes_per_s", "seconds_left"])
+    return {**(row["progress"] or {}), **no_speed}
 
 
 def ping(connection: sa.Connection) -> None:

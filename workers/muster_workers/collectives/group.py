@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from muster_workers.collectives.board import Board
 from muster_workers.collectives.meeting import PATIENCE
 from muster_workers.failures import PeerLost, blame
 from muster_workers.meter import Meter
@@ -19,7 +20,8 @@ class Group:
         self.rank = rank
         self.size = size
         self.device = device
-        self._store = store
+        self.board = Board(store, size)
+        self._rounds = 0
         self._meter = meter
         backend = "gloo"
         if device.type != "cpu":
@@ -45,6 +47,13 @@ class Group:
             dist.gather_object(value, values or None, dst=0)
         return values
 
+    def merge(self, mine: dict[int, T]) -> dict[int, T]:
+        """Every rank's entries by ascending key on rank 0, and none on the others."""
+        leads = self.rank == 0
+        shares = self.gather({} if leads else mine)  # sending its own to itself would take several copies
+        everyones = {key: value for share in (mine, *shares) for key, value in share.items()} if leads else {}
+        return {key: everyones[key] for key in sorted(everyones)}
+
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum in place, and return once the device has done so."""
         with self._collective():
@@ -53,12 +62,16 @@ class Group:
                 torch.accelerator.synchronize(tensor.device)
 
     def pull(self, count: int) -> Iterator[int]:
-        """Share out the numbers below `count`: each goes to one rank, whichever asks first. Use once a group."""
+        """Share out the numbers below `count`: each goes to one rank, whichever asks first. All ranks must call it."""
+        self._rounds += 1
+        return self._pulled(f"pulled/{self._rounds}", count)
+
+    def _pulled(self, counter: str, count: int) -> Iterator[int]:
         number = self.rank
         while number < count:
             yield number
-            with self._collective():
-                number = self.size + self._store.add("muster/pulled", 1) - 1
+            with self._meter.waiting_for_peers():
+                number = self.size + self.board.add(counter, 1) - 1
 
     @contextmanager
     def _collective(self) -> Iterator[None]:

@@ -1,11 +1,12 @@
-"""Unpacks a user's zip, which may be built to escape its folder or to fill the disk."""
+"""Unpacks a user's zip or gzip file, which may be built to escape its folder or to fill the disk."""
 
+import gzip
 import os
 import shutil
 import stat
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from muster.wire import limits
@@ -34,6 +35,24 @@ def unzip(archive: Path, name: str, folder: Path, on_file: Callable[[], None]) -
         if is_disk_full(error):
             raise
         raise BadInput(f"{name} is not a zip that can be unpacked: {error}") from None
+
+
+def gunzip(path: Path, name: str) -> Iterator[bytes]:
+    """The content of a gzip file, in pieces."""
+    with path.open("rb") as packed, gzip.GzipFile(fileobj=packed) as file:
+        try:
+            while piece := file.read(2**20):
+                # Against what has been read so far, so that a bomb is refused at once whatever follows it.
+                if limits.expands_too_far(packed.tell(), file.tell()):
+                    raise BadInput(f"{name} {limits.EXPANSION_LIMIT}")
+                yield piece
+        except (OSError, EOFError, zlib.error) as error:
+            raise BadInput(f"Cannot read {name}: {error}") from None
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
 
 
 def _checked_path(member: zipfile.ZipInfo, name: str) -> PurePosixPath:

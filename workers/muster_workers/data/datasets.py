@@ -4,19 +4,17 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import pyarrow as pa
-
 from muster.wire.redaction import redact_uri
-from muster.wire.uris import IMAGE_SUFFIXES, job_reference, upload_reference
+from muster.wire.uris import IMAGE_SUFFIXES, job_reference, local_path, upload_reference
 from muster_workers.data import shards
-from muster_workers.data.folders import expanded, files_under
+from muster_workers.data.downloaded import Downloaded, read_index
+from muster_workers.data.folders import expanded, files_under, is_data
 from muster_workers.data.inputs import Inputs
-from muster_workers.data.parquet import from_parquet
 from muster_workers.data.places import Place
 from muster_workers.data.records import TABLE_SUFFIXES, Record, Source, open_table, suffix_of
 from muster_workers.data.tables import Column
@@ -24,7 +22,6 @@ from muster_workers.data.webdataset import Index, Shard, is_shard
 from muster_workers.failures import BadInput
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(ing|id|idation)?(?![a-z])")
-_NOTES = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|rst|txt))?|(dataset_infos?|dataset_dict|state)\.json")
 
 
 class Dataset:
@@ -59,13 +56,18 @@ class Dataset:
 
     def _parts_of(self, uri: str) -> Sequence[Source | str]:
         if (reference := job_reference(uri)) and not reference[1]:
-            return [_Download(self._inputs, reference[0])]
+            names = self._inputs.artifacts_of(reference[0])
+            if not (download := self._download(f"job://{reference[0]}", names)):
+                raise BadInput(f"Job {reference[0]} made no dataset; to use one of its artifacts, write job://ID/NAME")
+            return [download]
         if (upload := upload_reference(uri)) and upload.member is None and _is_zipped_folder(self._inputs.file(uri)):
             uri += "/"
         files = files_under(self._inputs, uri)
         if files is None:
             return [uri]
-        files = {name: place for name, place in files.items() if not _NOTES.fullmatch(name)}
+        if download := self._download(str(local_path(uri) or uri).rstrip("/"), files):
+            return [download]
+        files = {name: place for name, place in files.items() if is_data(name)}
         if tars := [name for name in files if is_shard(name)]:
             self.missing += sum(
                 self._failed_rows(files.get(name.removesuffix(".tar") + "_stats.json")) for name in tars
@@ -73,6 +75,13 @@ class Dataset:
             return [files[name].uri for name in _one_split(tars, uri)]
         if described := [name for name in files if name in ("metadata.csv", "metadata.jsonl", "metadata.parquet")]:
             return [files[described[0]].uri]
+        return self._loose_files(uri, files)
+
+    def _download(self, root: str, names: Container[str]) -> Source | None:
+        index = read_index(self._inputs, root) if shards.INDEX in names else None
+        return Downloaded(self._inputs, root, index) if index else None
+
+    def _loose_files(self, uri: str, files: Mapping[str, Place]) -> Sequence[Source | str]:
         suffixes = Counter(map(suffix_of, files))
         holds_images = not suffixes.keys().isdisjoint(IMAGE_SUFFIXES)
         tables = [name for name in files if "/" not in name and suffix_of(name) in TABLE_SUFFIXES]
@@ -129,29 +138,3 @@ class _ClassFolders(Source):
         for name, file in self._files.items():
             cells = [file, name.partition("/")[0] if "/" in name else None]
             yield Record(name, [cells[place] for place in places])
-
-
-class _Download(Source):
-    unit = "sample"
-
-    def __init__(self, inputs: Inputs, job_id: str) -> None:
-        self._inputs = inputs
-        self._root = f"job://{job_id}"
-        self._shards = shards.shards_among(list(inputs.artifacts_of(job_id)))
-        if not self._shards:
-            raise BadInput(f"Job {job_id} made no dataset; to use one of its artifacts, write {self._root}/NAME")
-        carried = [name for name in self._table(self._shards[0]).column_names if name not in shards.OWN_COLUMNS]
-        self.file_column = "file" if "file" not in carried else "downloaded_file"
-        self.name, self.columns = f"The dataset of job {job_id}", [self.file_column, *carried]
-
-    def records(self, places: Sequence[int]) -> Iterator[Record]:
-        for shard in self._shards:
-            for row in self._table(shard).to_pylist():
-                if row["status"] != shards.SUCCESS:
-                    self.missing += 1
-                    continue
-                file = Place(f"{self._root}/{shard}.tar", "", row["payload_bytes"], row["payload_offset"])
-                yield Record(row["key"], [row[self.columns[place]] if place else file for place in places])
-
-    def _table(self, shard: str) -> pa.Table:
-        return from_parquet(b"".join(self._inputs.stream(f"{self._root}/{shard}.parquet")))

@@ -23,6 +23,7 @@ from muster_workers.storage import Missing, open_storage
 
 _PATTERN = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
 _LITTER = re.compile(r"(?i)(^|/)(\.|__MACOSX/|__pycache__/|(thumbs\.db|desktop\.ini|_SUCCESS)$)")
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|rst|txt))?|(dataset_infos?|dataset_dict|state)\.json")
 
 
 def expanded(uri: str) -> list[str]:
@@ -52,6 +53,38 @@ def files_under(inputs: Inputs, uri: str) -> dict[str, Place] | None:
     return {name: found[name] for name in sorted(found, key=lambda name: name.split("/")) if not _LITTER.search(name)}
 
 
+def is_s3_prefix(inputs: Inputs, uri: str) -> bool:
+    """As opposed to an object."""
+    inputs.check(uri)
+    bucket, _, key = uri.partition("://")[2].partition("/")
+    if key and not key.endswith("/"):
+        with suppress(Missing):
+            open_storage(f"s3://{bucket}").describe(key)
+            return False
+    return True
+
+
+def objects_under(inputs: Inputs, prefix: str) -> Iterator[tuple[str, Place]]:
+    """Each object's path under the S3 prefix, and its place. It holds one page of the listing at a time."""
+    bucket, _, folder = prefix.partition("://")[2].rstrip("/").partition("/")
+    is_empty = True
+    for each in open_storage(f"s3://{bucket}").walk(folder):
+        try:
+            inputs.check(uri := f"s3://{bucket}/{each.key}")
+        except OutOfBounds:  # not by its key, which may be another owner's in the store
+            raise OutOfBounds(f"{prefix} holds the store, or a key with `.`, `..` or an empty step") from None
+        if not each.key.endswith("/"):
+            is_empty = False
+            yield each.key.removeprefix(folder).lstrip("/"), Place(uri, f"{each.size} {each.version}", each.size)
+    if is_empty:
+        raise BadInput(f"There is no object at {prefix}, nor under it")
+
+
+def is_data(path: str) -> bool:
+    """Neither hidden, nor a note about the data."""
+    return not (_LITTER.search(path) or _NOTES.fullmatch(path))
+
+
 def beside(table: str, cell: str) -> str:
     """The URI that a cell names: its own, or a path from the table's folder."""
     if scheme_of(cell):
@@ -77,24 +110,9 @@ def _count(pattern: str) -> int:
 
 
 def _on_s3(inputs: Inputs, uri: str) -> dict[str, Place] | None:
-    inputs.check(uri)
-    bucket, _, key = uri.partition("://")[2].partition("/")
-    storage, folder = open_storage(f"s3://{bucket}"), key.rstrip("/")
-    if key and key == folder:
-        with suppress(Missing):
-            storage.describe(key)
-            return None
-    found = {}
-    for each in storage.walk(folder):
-        try:
-            inputs.check(place := f"s3://{bucket}/{each.key}")
-        except OutOfBounds:  # not by its key, which may be another owner's in the store
-            raise OutOfBounds(f"{uri} holds the store, or a key with `.`, `..` or an empty step") from None
-        if not each.key.endswith("/"):
-            found[each.key.removeprefix(folder).lstrip("/")] = Place(place, f"{each.size} {each.version}", each.size)
-    if not found:
-        raise BadInput(f"There is no object at {uri}, nor under it")
-    return found
+    if not is_s3_prefix(inputs, uri):
+        return None
+    return dict(objects_under(inputs, uri))
 
 
 def _walk(

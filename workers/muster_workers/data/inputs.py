@@ -14,7 +14,8 @@ from muster.wire.base import suggestion
 from muster.wire.redaction import redact_uri
 from muster.wire.uris import inner_path, job_reference, local_path, scheme_of, upload_reference
 from muster_workers.assignment import Artifacts, Assignment
-from muster_workers.data.archives import unzip
+from muster_workers.collectives.board import Board
+from muster_workers.data.archives import gunzip, unzip
 from muster_workers.data.remote import ArtifactFile, Facts, RangedFile, Remote, S3File, WebFile
 from muster_workers.data.scratch import Scratch
 from muster_workers.failures import BadInput
@@ -24,28 +25,35 @@ from muster_workers.storage.base import CHUNK_BYTES
 from muster_workers.storage.uploads import Pieces
 
 if TYPE_CHECKING:
-    from muster_workers.net.fetcher import Fetcher
+    from muster_workers.net.fetcher import Fetcher, Manners
 
 
 class Inputs:
     """What it fetches is kept on the node until `cleanup` closes."""
 
-    def __init__(self, assignment: Assignment, meter: Meter, cleanup: ExitStack) -> None:
+    def __init__(self, assignment: Assignment, board: Board, meter: Meter, cleanup: ExitStack) -> None:
+        self.manners: Manners | None = None
+        """For the URLs that are read through here. Set it before the first."""
         self._assignment = assignment
+        self._board = board
         self._meter = meter
         self._cleanup = cleanup
         self._facts: dict[str, Facts | None] = {}
         self._first_use = threading.RLock()
 
-    @cached_property
-    def fetcher(self) -> "Fetcher":
+    def open_fetcher(self, manners: "Manners | None") -> "Fetcher":
         # aiohttp is slow to import, and many jobs fetch nothing.
-        from muster_workers.net.fetcher import Fetcher
+        from muster_workers.net.fetcher import Fetcher, Manners
         from muster_workers.net.guard import AddressGuard
 
-        fetcher = Fetcher(AddressGuard(self._assignment.allow_networks), self._meter.beat)
+        guard = AddressGuard(self._assignment.allow_networks)
+        fetcher = Fetcher(guard, self._board, manners or Manners(), self._meter.beat)
         self._cleanup.callback(fetcher.close)
         return fetcher
+
+    @cached_property
+    def _fetcher(self) -> "Fetcher":
+        return self.open_fetcher(self.manners)
 
     @cached_property
     def _scratch(self) -> Scratch:
@@ -94,6 +102,9 @@ class Inputs:
 
         return self._scratch.once(f"inside {archive}", archive.name.removesuffix(".zip"), make)
 
+    def gunzipped(self, uri: str) -> Path:
+        return self._copy(f"inside {uri}", file_name(uri).removesuffix(".gz"), gunzip(self.file(uri), redact_uri(uri)))
+
     def once_on_node(self, key: str, action: Callable[[], object]) -> None:
         self._scratch.once(key, "", lambda _: action())
 
@@ -120,6 +131,11 @@ class Inputs:
         status = self.file(uri).stat()
         return f"{status.st_size} {status.st_mtime_ns if local_path(uri) else ''}"
 
+    def s3_file(self, uri: str) -> S3File:
+        self.check(uri)
+        with self._first_use:
+            return S3File(uri)
+
     def _facts_of(self, uri: str, remote: Remote) -> Facts | None:
         if uri not in self._facts:
             self._facts[uri] = remote.facts()
@@ -131,11 +147,9 @@ class Inputs:
                 return None
             case "http" | "https":
                 with self._first_use:
-                    return WebFile(uri, self.fetcher)
+                    return WebFile(uri, self._fetcher)
             case "s3":
-                self.check(uri)
-                with self._first_use:
-                    return S3File(uri)
+                return self.s3_file(uri)
             case "job":
                 job_id, name = job_reference(uri) or ("", "")
                 if name not in (artifacts := self.artifacts_of(job_id)):

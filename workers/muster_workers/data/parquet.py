@@ -1,7 +1,7 @@
 """Tables to and from Parquet bytes."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import IO, Any
 
@@ -13,6 +13,10 @@ from muster_workers.failures import BadInput, blame
 FORMAT = {"muster_format_version": "1"}
 
 _CURSOR_ROWS = 32
+
+
+def table_of(rows: Sequence[Sequence[Any]], schema: pa.Schema) -> pa.Table:
+    return pa.table(list(map(list, zip(*rows, strict=True))), schema=schema)
 
 
 def to_parquet(table: pa.Table) -> bytes:

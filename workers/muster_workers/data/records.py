@@ -2,24 +2,31 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import repeat
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from muster.wire import limits
 from muster.wire.redaction import redact_uri
+from muster_workers.data.archives import gunzip, is_gzipped
 from muster_workers.data.inputs import Inputs, file_name
+from muster_workers.data.json_rows import head_of, json_rows
+from muster_workers.data.json_types import array_of, kind_of, type_for
 from muster_workers.data.parquet import open_parquet
 from muster_workers.data.places import Place
 from muster_workers.data.tables import Column, Table
 from muster_workers.data.text import TextFile
 from muster_workers.failures import BadInput, blame
+from muster_workers.iterators import batched
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+
+_BATCH_ROWS = 1024
 
 
 class Record(NamedTuple):
@@ -27,6 +34,8 @@ class Record(NamedTuple):
     """By which a person finds it, such as its line."""
     cells: list[Any]
     """JSON's kinds of value, or a `Place`."""
+    fault: str = ""
+    """Why the row cannot be read. Its cells are then empty."""
 
 
 class Source(ABC):
@@ -46,6 +55,16 @@ class Source(ABC):
     def records(self, places: Sequence[int]) -> Iterator[Record]:
         """With the cells of the columns at these places."""
 
+    def type_of(self, place: int) -> pa.DataType:
+        return pa.string()
+
+    def tables(self, places: Sequence[int]) -> Iterator[pa.Table]:
+        """The same rows as `records` gives, in typed columns. One more, the last, holds each row's fault or null."""
+        types = [*map(self.type_of, places), pa.string()]
+        for records in batched(self.records(places), _BATCH_ROWS):
+            columns = zip(*((*record.cells, record.fault or None) for record in records), strict=True)
+            yield _unnamed(list(map(array_of, columns, types)))
+
     def class_names(self, column: str) -> list[str] | None:
         """What the numbers in this column stand for, if the file says."""
         return None
@@ -59,24 +78,27 @@ def open_table(inputs: Inputs, uri: str, needed: Sequence[Column], *, plain_text
     """Goes by the content. With `plain_text`, a file that is not named like a table is a text on each line."""
     if file_name(uri).lower().endswith(".parquet"):  # which then need not be fetched whole
         return _Parquet(inputs, uri)
-    with inputs.file(uri).open("rb") as raw:
+    path, name = inputs.file(uri), redact_uri(uri)
+    if is_gzipped(path) and next(gunzip(path, name), b"").startswith(b"PAR1"):
+        return _Parquet(inputs, uri, inputs.gunzipped(uri))
+    with path.open("rb") as raw:
         if raw.read(4) == b"PAR1":
             return _Parquet(inputs, uri)
-    file = TextFile(inputs.file(uri), redact_uri(uri))
-    first = next((line.strip() for line in file.lines() if line.strip()), "")
+    file = TextFile(path, name)
     source: Source
-    if file.suffix in (".json", ".jsonl", ".ndjson") or _is_json_object(first):
-        source = _Json(file, is_array=first.startswith("["))
+    if file.suffix in (".json", ".jsonl", ".ndjson") or _is_json_object(head_of(file).partition("\n")[0]):
+        source = _Json(file)
     elif plain_text and file.suffix not in TABLE_SUFFIXES:
         source = _Lines(file)
     else:
-        source = _Separated(file, needed)
+        source = Separated(file, needed)
     source.name, source.uri = file.name, uri
     return source
 
 
-class _Separated(Source):
+class Separated(Source):
     def __init__(self, file: TextFile, needed: Sequence[Column]) -> None:
+        self.file = file
         self._table = Table(file, needed)
         self.columns = self._table.columns
         if self._table.skips_rows and not self._table.has_needed_columns:
@@ -85,7 +107,8 @@ class _Separated(Source):
             ]
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
-        return (Record(f"line {line}", [cells[place] for place in places]) for line, cells in self._table.rows())
+        for line, cells, fault in self._table.rows():
+            yield Record(f"line {line}", [cells[place] for place in places], fault)
 
 
 class _Lines(Source):
@@ -101,63 +124,44 @@ class _Lines(Source):
 
 
 class _Json(Source):
-    def __init__(self, file: TextFile, *, is_array: bool) -> None:
+    def __init__(self, file: TextFile) -> None:
         self._file = file
-        self._is_array = is_array
-        self.columns = list({key: None for _, row in self._rows() for key in row})
+        self._kinds: dict[str, set[str]] = defaultdict(set)
+        first_fault = ""
+        for _, fields, fault in json_rows(file):
+            first_fault = first_fault or fault
+            for key, value in fields.items():
+                self._kinds[key].add(kind_of(value))
+        self.columns = list(self._kinds)
         if not self.columns:
-            raise BadInput(f"{file.name} is empty")
+            raise BadInput(first_fault or f"{file.name} is empty")
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
         keys = [self.columns[place] for place in places]
-        return (Record(name, list(map(row.get, keys))) for name, row in self._rows())
+        return (Record(name, list(map(fields.get, keys)), fault) for name, fields, fault in json_rows(self._file))
 
-    def _rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        for name, row in self._items() if self._is_array else self._lines():
-            if not isinstance(row, dict):
-                raise BadInput(f"{name.capitalize()} of {self._file.name} is not a JSON object")
-            yield name, row
-
-    def _lines(self) -> Iterator[tuple[str, Any]]:
-        for number, line in enumerate(self._file.lines(), 1):
-            try:
-                if line.strip():
-                    yield f"line {number}", json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", "it is nested too deep")
-                raise BadInput(
-                    f"Line {number} of {self._file.name} is not JSON ({cause}); write one object a line, or one array"
-                ) from None
-
-    def _items(self) -> Iterator[tuple[str, Any]]:
-        text = bytearray()
-        for line in self._file.lines():
-            text += line.encode()
-            if len(text) > limits.SAMPLE_BYTES:
-                raise BadInput(
-                    f"{self._file.name} is a JSON array of over {limits.SAMPLE_BYTES >> 20} MiB; use JSON Lines"
-                )
-        with blame(BadInput, f"{self._file.name} is not JSON"):
-            items = json.loads(text, strict=False)
-        return ((f"item {number}", item) for number, item in enumerate(items, 1))
+    def type_of(self, place: int) -> pa.DataType:
+        return type_for(self._kinds[self.columns[place]])
 
 
 class _Parquet(Source):
     """A column that JSON cannot carry, as one of images, is left in the file until a rank needs it."""
 
-    def __init__(self, inputs: Inputs, uri: str) -> None:
+    def __init__(self, inputs: Inputs, uri: str, unpacked: Path | None = None) -> None:
         self._inputs = inputs
+        self._unpacked = unpacked
         self.name, self.uri = redact_uri(uri), uri
-        with inputs.open(uri) as file:
-            self._schema = open_parquet(file, self.name).schema_arrow
+        with self._opened() as parquet:
+            self._schema = parquet.schema_arrow
         self.columns = self._schema.names
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
         wanted, version = [self.columns[place] for place in places], self._inputs.version(self.uri)
         plain = [name for name in dict.fromkeys(wanted) if _is_plain(self._schema.field(name).type)]
-        with self._inputs.open(self.uri) as file, blame(BadInput, f"Cannot read {self.name} as Parquet"):
-            parquet = open_parquet(file, self.name)
-            batches = parquet.iter_batches(1024, columns=plain, use_threads=False)
+        if self._unpacked and len(plain) < len(set(wanted)):
+            raise BadInput(f"{self.name} is gzipped, so its files cannot be read in parts; unpack it")
+        with self._opened() as parquet:
+            batches = parquet.iter_batches(_BATCH_ROWS, columns=plain, use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist()) if plain else repeat({})
             for number, row in zip(range(parquet.metadata.num_rows), rows, strict=False):
                 cells = [
@@ -165,12 +169,32 @@ class _Parquet(Source):
                 ]
                 yield Record(f"row {number + 1}", cells)
 
+    def type_of(self, place: int) -> pa.DataType:
+        return self._schema.field(place).type
+
+    def tables(self, places: Sequence[int]) -> Iterator[pa.Table]:
+        with self._opened() as parquet:
+            for batch in parquet.iter_batches(_BATCH_ROWS, use_threads=False):
+                yield _unnamed([*map(batch.column, places), pa.nulls(len(batch), pa.string())])
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        with (
+            self._unpacked.open("rb") if self._unpacked else self._inputs.open(self.uri) as file,
+            blame(BadInput, f"Cannot read {self.name} as Parquet"),
+        ):
+            yield open_parquet(file, self.name)
+
     def class_names(self, column: str) -> list[str] | None:
         with suppress(KeyError, TypeError, ValueError):
             return list(
                 map(str, json.loads(self._schema.metadata[b"huggingface"])["info"]["features"][column]["names"])
             )
         return None
+
+
+def _unnamed(arrays: list[pa.Array]) -> pa.Table:
+    return pa.table(arrays, [str(place) for place in range(len(arrays))])
 
 
 def _is_plain(kind: pa.DataType) -> bool:

@@ -4,15 +4,20 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from muster.wire.redaction import redact_uri
 from muster_workers.failures import BadInput
+from muster_workers.net.sinks import InFile, InMemory, Sink
 from muster_workers.storage import Missing, Storage, Stored, open_storage
 from muster_workers.storage.base import CHUNK_BYTES
 
 if TYPE_CHECKING:
-    from muster_workers.net.fetcher import Body, Fetcher
+    from muster_workers.net.fetcher import Fetcher
+    from muster_workers.net.transfer import Served
+
+_IN_MEMORY_BYTES = 2**22
 
 
 class Facts(NamedTuple):
@@ -83,29 +88,30 @@ class WebFile(Remote):
         self._fetcher = fetcher
 
     def stream(self, most_bytes: int) -> Iterator[bytes]:
-        with self._fetched(None, most_bytes) as body:
-            while chunk := body.file.read(CHUNK_BYTES):
+        with SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:  # since a fetch may have to start over
+            self._fetch(InFile(file), most_bytes)
+            file.seek(0)
+            while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
     def facts(self) -> Facts | None:
         try:
-            with self._fetched(range(1), 1) as body:  # a server that ignores the range is cut off by the limit
-                return Facts(body.whole_size, body.version) if body.whole_size else None
+            served = self._fetch(InMemory(), 1, range(1))  # a server that ignores the range is cut off by the limit
         except BadInput:
             return None
+        return Facts(served.size, served.version) if served.in_part and served.size else None
 
     def read(self, span: range) -> bytes:
-        with self._fetched(span, len(span)) as body:
-            return body.file.read()
+        self._fetch(part := InMemory(), len(span), span)
+        return bytes(part)
 
-    @contextmanager
-    def _fetched(self, span: range | None, most_bytes: int) -> Iterator["Body"]:
-        from muster_workers.net.fetcher import Terms  # aiohttp is slow to import
+    def _fetch(self, sink: Sink, most_bytes: int, span: range | None = None) -> "Served":
+        from muster_workers.net.errors import FetchError  # aiohttp is slow to import
 
-        for body in self._fetcher.fetch_all([self._url], Terms(most_bytes=most_bytes, span=span)):
-            if isinstance(body, Exception):
-                raise BadInput(f"Cannot fetch {redact_uri(self._url)}: {body}")
-            yield body
+        try:
+            return self._fetcher.run(self._fetcher.fetch(self._url, sink, most_bytes, span))
+        except FetchError as error:
+            raise BadInput(f"Cannot fetch {redact_uri(self._url)}: {error}") from None
 
 
 class RangedFile(io.RawIOBase):

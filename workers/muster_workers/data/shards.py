@@ -1,11 +1,20 @@
 """The layout of a downloaded dataset, which `download` writes and `evaluate` reads. It is img2dataset's."""
 
-import re
+from typing import Literal
 
 import pyarrow as pa
+from pydantic import BaseModel
+
+from muster.wire.download import Format
+
+INDEX = "dataset.json"
+FILES = "files"
+PAYLOAD = "payload"
+"""The column that holds each file, in the `parquet` format."""
 
 SUCCESS = "success"
-FAILED = "failed_to_download"
+FAILED_TO_DOWNLOAD = "failed_to_download"
+FAILED_TO_RESIZE = "failed_to_resize"
 
 OWN_COLUMNS = {
     "key": pa.string(),
@@ -13,10 +22,43 @@ OWN_COLUMNS = {
     "error_message": pa.string(),
     "error_class": pa.string(),
     "sha256": pa.string(),
-    # Where the file lies in the tar, so that a reader can take a part of a shard.
+    # Where the file lies, so that a reader can take a part of a shard.
+    "payload_name": pa.string(),
     "payload_offset": pa.int64(),
     "payload_bytes": pa.int64(),
 }
+IMAGE_COLUMNS = dict.fromkeys(("width", "height", "original_width", "original_height"), pa.int64())
+
+
+class FileEntry(BaseModel):
+    name: str
+    size: int
+    sha256: str
+
+
+class ShardEntry(BaseModel):
+    name: str
+    rows: int
+    succeeded: int
+    bytes: int
+    files: list[FileEntry]
+    """Its tar and its Parquet file, which has each row's own hash."""
+
+
+class DatasetIndex(BaseModel):
+    """`dataset.json`. It holds no time and no job's id, so the same inputs give the same bytes."""
+
+    muster_format_version: Literal[1]
+    format: Format
+    fingerprint: str
+    """Of the manifest's rows, and of the params that shape what is stored."""
+    revision: str | None
+    columns: list[str]
+    """The manifest's."""
+    rows: int
+    succeeded: int
+    bytes: int
+    shards: list[ShardEntry]
 
 
 def shard_name(number: int) -> str:
@@ -26,8 +68,3 @@ def shard_name(number: int) -> str:
 def sample_key(shard: int, place: int, shard_size: int) -> str:
     digits = len(str(shard_size - 1)) if shard_size > 1 else 0
     return f"{shard * 10**digits + place:0{5 + digits}d}"
-
-
-def shards_among(names: list[str]) -> list[str]:
-    """The shards' names, in order, given those of a job's artifacts."""
-    return sorted((name.removesuffix(".tar") for name in names if re.fullmatch(r"\d+\.tar", name)), key=int)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -56,6 +56,8 @@ class Column:
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    fault: str = ""
+    """Why the row cannot be read. Its cells are then empty."""
 
 
 class _Layout(NamedTuple):
@@ -88,14 +90,17 @@ class Table:
     def rows(self) -> Iterator[Row]:
         """The rows under the header, each as wide as it. Blank rows and repeats of the header are left out."""
         width = len(self.columns)
-        for line, cells in self._split_rows() if self._splits_by_line else self._parsed_rows():
-            if _filled(cells[width:]):
-                raise BadInput(
+        for row in self._split_rows() if self._splits_by_line else self._parsed_rows():
+            line, cells, fault = row
+            if len(cells) > width and _filled(cells[width:]):
+                fault = (
                     f"Line {line} of {self._file.name} has {len(cells)} cells, but its header has {width}; "
                     f"put quotes around a cell that holds {self._separator!r}"
                 )
-            if _filled(cells) and cells != self._header.cells:
-                yield Row(line, (cells + [""] * width)[:width])
+            if fault:
+                yield Row(line, [""] * width, fault)
+            elif any(map(str.strip, cells)) and cells != self._header.cells:
+                yield row if len(cells) == width else Row(line, (cells + [""] * width)[:width])
 
     def _body(self) -> Iterator[str]:
         return islice(self._file.lines(), self._header.line, None)
@@ -132,19 +137,32 @@ class Table:
 
     def _parsed_rows(self) -> Iterator[Row]:
         padded = any(cell.startswith(" ") for cell in self._header.cells[1:])
-        reader = csv.reader(self._body(), delimiter=self._separator, skipinitialspace=padded, strict=True)
-        line = self._header.line + 1
-        try:
-            for cells in reader:
-                if self._separator == "\t" and self._joins_rows(cells):
-                    raise csv.Error("it would swallow the rows below it")
-                yield Row(line, cells)
-                line = self._header.line + reader.line_num + 1
-        except csv.Error as error:
-            raise BadInput(
-                f"The row on line {line} of {self._file.name} has a stray quote ({error}); "
-                'put quotes around the whole cell, and write each " inside it twice'
-            ) from None
+        body, line = self._body(), self._header.line + 1
+        taken: list[str] = []
+        put_back = deque[str]()
+
+        def feed() -> Iterator[str]:
+            while text := put_back.popleft() if put_back else next(body, ""):
+                taken.append(text)
+                yield text
+
+        while True:
+            try:
+                for cells in csv.reader(feed(), delimiter=self._separator, skipinitialspace=padded, strict=True):
+                    if len(taken) > 1 and self._separator == "\t" and self._joins_rows(cells):
+                        raise csv.Error("it would swallow the rows below it")
+                    yield Row(line, cells)
+                    line += len(taken)
+                    taken.clear()
+                return
+            except csv.Error as error:
+                advice = 'put quotes around the whole cell, and write each " inside it twice'
+                yield Row(
+                    line, [], f"The row on line {line} of {self._file.name} has a stray quote ({error}); {advice}"
+                )
+            put_back.extendleft(reversed(taken[1:]))  # the lines that the quote ran over may be good rows
+            line += 1
+            taken.clear()
 
 
 def unquoted(cell: str) -> str:
@@ -160,7 +178,7 @@ def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> 
     """How well the file's first lines read with this separator."""
     rows = [
         Row(number, [_header_cell(cell) for cell in cells])
-        for number, cells in _sample_rows(sample, separator)
+        for number, cells, _ in _sample_rows(sample, separator)
         if _filled(cells) and not _EXCEL_HINT.fullmatch(sample[number - 1])
     ]
     if not rows:

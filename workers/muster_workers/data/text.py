@@ -4,12 +4,12 @@ import codecs
 import gzip
 import io
 import re
-import zlib
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
-from muster.wire import limits
+from muster_workers.data.archives import gunzip, is_gzipped
 from muster_workers.failures import BadInput
 
 _LONGEST_LINE = 2**24
@@ -28,9 +28,10 @@ class TextFile:
         self.suffix = PurePosixPath(path.name.lower().removesuffix(".gz")).suffix
         self._path = path
         try:
-            self._check_expansion()
+            if is_gzipped(path):
+                deque(gunzip(path, name), maxlen=0)  # which refuses a bomb
             self._encoding = self._find_encoding()
-        except (OSError, EOFError, zlib.error) as error:
+        except OSError as error:
             raise BadInput(f"Cannot read {name}: {error}") from None
 
     def lines(self) -> Iterator[str]:
@@ -42,17 +43,16 @@ class TextFile:
                 # Joining files leaves byte order marks inside, and DOS tools end a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"
 
-    def _open(self) -> IO[bytes]:
-        with self._path.open("rb") as file:
-            gzipped = file.read(2) == b"\x1f\x8b"
-        return cast(IO[bytes], gzip.open(self._path)) if gzipped else self._path.open("rb")
+    def pieces(self) -> Iterator[str]:
+        """The text without regard to lines, of which it may have just one."""
+        with io.TextIOWrapper(self._open(), self._encoding) as text:
+            piece = text.read(2**20).lstrip("\ufeff")
+            while piece:
+                yield piece
+                piece = text.read(2**20)
 
-    def _check_expansion(self) -> None:
-        with self._open() as file:
-            while isinstance(file, gzip.GzipFile) and file.read(2**20):
-                # Against what has been read so far, so that a bomb is refused at once whatever follows it.
-                if limits.expands_too_far(file.fileobj.tell(), file.tell()):
-                    raise BadInput(f"{self.name} {limits.EXPANSION_LIMIT}")
+    def _open(self) -> IO[bytes]:
+        return cast(IO[bytes], gzip.open(self._path)) if is_gzipped(self._path) else self._path.open("rb")
 
     def _find_encoding(self) -> str:
         with self._open() as file:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import psutil
 import ray
 
-from muster.wire.jobs import JobError, Progress
+from muster.wire.jobs import JobError
 from muster_workers.assignment import Assignment, Outcome
 from muster_workers.failures import as_job_error
 from muster_workers.gang.logs import Capture, read_log, take_logs
 from muster_workers.gang.seating import Seat, Whereabouts
-from muster_workers.meter import Meter
+from muster_workers.meter import Meter, Reading
 
 if TYPE_CHECKING:
     from muster_workers.runner import Runner
@@ -33,7 +33,7 @@ class RankSettings:
 
 @dataclass(frozen=True)
 class Pulse:
-    progress: Progress
+    reading: Reading
     activity: tuple[int, ...]
     """Changes whenever the rank gets anywhere."""
     waiting: bool
@@ -85,10 +85,9 @@ class RankActor:
 
     def pulse(self, log_path: str, offset: int, most: int) -> Pulse:
         meter = self._meter
-        progress = Progress(done=meter.done, total=meter.total, unit=meter.unit)
         # Importing a library and fetching weights take long, and neither can beat the meter.
         activity = (meter.beats, len(sys.modules), _bytes_moved() >> 24)
-        return Pulse(progress, activity, meter.waiting, read_log(log_path, offset, most))
+        return Pulse(meter.reading(), activity, meter.waiting, read_log(log_path, offset, most))
 
     def finish(self, log_path: str, offset: int, most: int) -> Pulse:
         self._capture.close()

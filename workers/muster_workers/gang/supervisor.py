@@ -18,6 +18,7 @@ from muster_workers.assignment import Assignment, Outcome
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.logs import LogReader, as_lines, take_logs
 from muster_workers.gang.rank_actor import Pulse
+from muster_workers.gang.speedometer import Speedometer
 from muster_workers.gang.vigil import Vigil, frozen_ranks
 
 _PULSE_S = 0.25
@@ -43,13 +44,11 @@ class Supervisor:
         self._gang = gang
         self._readers: list[LogReader] = []
         self._vigils: list[Vigil] = []
-        self._progress: dict[int, Progress] = {}
+        self._speedometer = Speedometer()
         self._last_words: dict[int, str] = defaultdict(str)
 
-    @property
     def progress(self) -> Progress:
-        known = next((each for each in self._progress.values() if each.total is not None), Progress())
-        return known.model_copy(update={"done": sum(each.done for each in self._progress.values())})
+        return self._speedometer.progress(time.monotonic())
 
     async def run(self, job: Assignment, stall_timeout_s: float, advice_on_memory: str) -> Outcome:
         """Unless the outcome has a result, or if this is cancelled, the gang is unfit for use: call `stop`."""
@@ -158,7 +157,7 @@ class Supervisor:
 
     def _hear(self, rank: int, pulse: Pulse, *, last: bool = False) -> None:
         self._vigils[rank].hear(time.monotonic(), pulse.activity, pulse.waiting)
-        self._progress[rank] = pulse.progress
+        self._speedometer.hear(rank, pulse.reading)
         self._log(rank, pulse.log, last=last)
 
     def _log(self, rank: int, data: bytes, *, last: bool) -> None:

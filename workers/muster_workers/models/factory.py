@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from muster.wire.analyze import InputSpec
+from muster_workers.data.images import in_mode
 from muster_workers.failures import BadInput, UserCodeFailed, blame
 from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
-from muster_workers.models.images import in_mode, to_unit_tensor
+from muster_workers.models.images import to_unit_tensor
 from muster_workers.models.language import LANGUAGE_TASKS, LanguageModel
 from muster_workers.models.loaded import Loaded
 from muster_workers.models.weights import some_of

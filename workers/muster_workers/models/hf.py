@@ -18,6 +18,7 @@ from muster.wire.base import suggestion
 from muster.wire.evaluate import Task
 from muster.wire.models import ModelParams
 from muster.wire.uris import upload_reference
+from muster_workers.data.images import in_mode
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, UserCodeFailed, blame
 from muster_workers.models import hf_text
@@ -25,7 +26,7 @@ from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
 from muster_workers.models.fingerprint import fingerprint
 from muster_workers.models.hub import hub_file, hub_folder
-from muster_workers.models.images import in_mode, mode_for
+from muster_workers.models.images import mode_for
 from muster_workers.models.language import LANGUAGE_TASKS
 from muster_workers.models.loaded import Loaded
 from muster_workers.models.vetting import vet

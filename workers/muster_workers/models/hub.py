@@ -16,7 +16,7 @@ class NoSuchFile(BadInput):
 
 def hub_file(repo: str, filename: str, revision: str | None) -> Path:
     """The file in the cache. Its folder is named after the commit."""
-    with _explained(repo, revision):
+    with hub_errors_explained(repo, revision):
         try:
             return Path(huggingface_hub.hf_hub_download(repo, filename, revision=revision))
         except errors.RemoteEntryNotFoundError:
@@ -25,7 +25,7 @@ def hub_file(repo: str, filename: str, revision: str | None) -> Path:
 
 def hub_folder(repo: str, commit: str | None, patterns: list[str]) -> Path:
     """A folder that holds those of the repository's top-level files that match."""
-    with _explained(repo, commit):
+    with hub_errors_explained(repo, commit):
         try:
             folder = huggingface_hub.snapshot_download(
                 repo, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"
@@ -37,7 +37,7 @@ def hub_folder(repo: str, commit: str | None, patterns: list[str]) -> Path:
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
+def hub_errors_explained(repo: str, revision: str | None) -> Iterator[None]:
     with blame(BadInput, f"Cannot get {repo} from the hub"):
         try:
             yield
@@ -45,7 +45,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             raise BadInput(f"{repo} has no revision {revision!r}") from None
         except errors.RepositoryNotFoundError:
             raise BadInput(
-                f"The hub has no model {repo!r}, or it is private or gated and the service needs HF_TOKEN"
+                f"The hub has no repository {repo!r}, or it is private or gated and the service needs HF_TOKEN"
             ) from None
         except errors.LocalEntryNotFoundError:
             at = f" at revision {revision}" if revision else ""

@@ -10,11 +10,12 @@ from torch import nn
 
 from muster.wire.analyze import InputSpec
 from muster.wire.base import suggestion
+from muster_workers.data.images import in_mode
 from muster_workers.failures import BadInput
 from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
 from muster_workers.models.hub import NoSuchFile, hub_file
-from muster_workers.models.images import in_mode, mode_for
+from muster_workers.models.images import mode_for
 from muster_workers.models.weights import refuse_random_layers
 
 

@@ -7,10 +7,10 @@ from torchvision import models
 
 from muster.wire.analyze import InputSpec
 from muster.wire.base import suggestion
+from muster_workers.data.images import in_mode
 from muster_workers.failures import BadInput, blame
 from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
-from muster_workers.models.images import in_mode
 
 
 class Torchvision(ModelSource):

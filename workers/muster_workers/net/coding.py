@@ -12,15 +12,15 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _PIECE_BYTES = 2**20
 
 
-async def decoded_body(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+def is_coded(response: aiohttp.ClientResponse) -> bool:
     # Servers put all sorts of words in this header; like browsers, we ignore those that name no coding.
     codings = {word.strip() for word in response.headers.get("Content-Encoding", "").lower().split(",")}
     if unsupported := codings & {"br", "zstd", "compress"}:
         raise FetchError("content_coding", f"the server sent {unsupported.pop()} coding, though we asked for none")
-    if not codings & {"gzip", "x-gzip", "deflate"}:
-        async for chunk in response.content.iter_any():
-            yield chunk
-        return
+    return not codings.isdisjoint({"gzip", "x-gzip", "deflate"})
+
+
+async def decoded_body(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     packed = unpacked = 0
     try:

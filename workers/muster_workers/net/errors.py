@@ -1,6 +1,7 @@
 """Why a fetch failed, and whether another try may help."""
 
 import errno
+import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +12,16 @@ import aiohttp
 
 from muster_workers.net.guard import BlockedAddress
 
-_TRANSIENT_CLASSES = {"connection", "dns", "timeout", "truncated"} | {
-    f"http_{status}" for status in (408, 425, 429, 500, 502, 503, 504)
+NOT_TRIED = "not_tried"
+REFUSALS = ("http_429", "http_503")
+
+_LONGEST_RETRY_AFTER_S = 300
+_TRIES = {
+    "timeout": 2,
+    **dict.fromkeys(("connection", "truncated", "http_408", "http_425", "http_500", "http_502", "http_504"), 4),
+    "dns": 5,
+    "http_503": 5,
+    "http_429": 9,  # whose pauses add up to about a minute, the usual window of a quota
 }
 
 
@@ -21,32 +30,45 @@ class FetchError(Exception):
     error_class: str
     message: str
     retry_after_s: float = 0
+    final: bool = False
+    """Another try is of no use, whatever the class."""
 
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def most_tries(self) -> int:
+        return 1 if self.final else _TRIES.get(self.error_class, 1)
 
-def is_transient(error_class: str) -> bool:
-    return error_class in _TRANSIENT_CLASSES
+
+def not_tried() -> FetchError:
+    return FetchError(NOT_TRIED, "the job stopped early")
+
+
+def check_size(size: int, most_bytes: int | None) -> None:
+    if most_bytes is not None and size > most_bytes:
+        limit = f"{most_bytes:,} bytes" if most_bytes % 2**20 else f"{most_bytes >> 20:,} MiB"
+        raise FetchError("too_large", f"it is over the limit of {limit}")
 
 
 def from_response(response: aiohttp.ClientResponse) -> FetchError:
     reason = (response.reason or "").encode(errors="replace").decode()
-    return FetchError(
-        f"http_{response.status}",
-        f"HTTP {response.status} {reason}".strip(),
-        _seconds_until(response.headers.get("Retry-After", "")),
-    )
+    error = FetchError(f"http_{response.status}", f"HTTP {response.status} {reason:.200}".strip())
+    asked_s = _seconds_until(response.headers.get("Retry-After", ""))
+    if asked_s > _LONGEST_RETRY_AFTER_S:
+        return FetchError(error.error_class, f"{error}, with a Retry-After of {asked_s:,.0f} s", final=True)
+    error.retry_after_s = max(asked_s, 0)
+    return error
 
 
 def from_exception(error: Exception) -> FetchError:
     match error:
         case TimeoutError():
-            return FetchError("timeout", "the request timed out")
+            return FetchError("timeout", "the request took too long (see `request_timeout_s`)")
         case aiohttp.ClientConnectorDNSError():
             return FetchError("dns", f"cannot resolve {error.host}")
         case socket.gaierror():
-            return FetchError("dns", "cannot resolve the host, to judge its address before the proxy gets it")
+            return FetchError("dns", str(error))
         case aiohttp.ClientHttpProxyError():
             return FetchError(f"http_{error.status}", f"the proxy answered HTTP {error.status}")
         case aiohttp.ClientSSLError():
@@ -64,7 +86,7 @@ def from_exception(error: Exception) -> FetchError:
 
 
 def _seconds_until(retry_after: str) -> float:
-    if retry_after.isdecimal():
+    if re.fullmatch(r"\d{1,12}(\.\d+)?", retry_after):
         return float(retry_after)
     with suppress(ValueError, TypeError):
         return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()

@@ -1,202 +1,198 @@
-"""Fetches many URLs at once, for callers that are not asynchronous."""
+"""Fetches URLs: waits for the host's turn, follows redirects, and tries again where that may help."""
 
 import asyncio
-import hashlib
+import math
 import random
-import re
-import threading
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from tempfile import SpooledTemporaryFile
-from typing import IO, Any, TypeVar
-from urllib.parse import quote, urljoin, urlsplit
+import resource
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+from urllib.parse import urljoin
 
 import aiohttp
-import uvloop
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 from yarl import URL
 
 from muster.wire.uris import scheme_of
-from muster_workers.failures import StorageFailed
+from muster_workers.collectives.board import Board
 from muster_workers.net import errors
-from muster_workers.net.coding import decoded_body
+from muster_workers.net.consent import RobotsTxt, check_robots_tags
+from muster_workers.net.credentials import HostHeaders
 from muster_workers.net.errors import FetchError
 from muster_workers.net.guard import AddressGuard
-from muster_workers.net.routes import Routes
+from muster_workers.net.hosts import Host, Hosts
+from muster_workers.net.loop import LoopThread
+from muster_workers.net.routes import Routes, parse_url
+from muster_workers.net.sinks import InMemory, Sink
+from muster_workers.net.transfer import WORTH_RESUMING_BYTES, Served, Transfer
 
 T = TypeVar("T")
 
-_CONNECTIONS = 32
-_TRIES = 4
 _MOST_REDIRECTS = 10
 _LONGEST_PAUSE_S = 30
-# Together these bound a rank's memory: larger bodies wait for their turn on disk.
-_READ_AHEAD = 256
-_IN_MEMORY_BYTES = 2**19
-_KEPT_IN_URLS = "%/:=&?~+!$,;'@()*[]"
+_ROBOTS_TXT_BYTES = 2**22
+# Without a time limit of its own, a request has this long, and earns more with each byte.
+_PATIENCE_S = 30
+_SLOWEST_BYTES_PER_S = 50_000
 
 
 @dataclass(frozen=True)
-class Terms:
+class Manners:
+    """How a fetcher treats the hosts that it asks."""
+
+    connections: int = 32
+    dns_lookups: int = 8
+    per_host_rps: float | None = None
     timeout_s: float | None = None
-    most_bytes: int | None = None
-    span: range | None = None
-    """The bytes that are wanted. A server may send the whole file instead."""
+    headers: HostHeaders = field(default_factory=lambda: HostHeaders({}))
+    opt_out_tags: frozenset[str] = frozenset()
+    robots_txt: bool = False
+    own_endpoint: str | None = None
 
 
-@dataclass(frozen=True)
-class Body:
-    file: IO[bytes]
-    size: int
-    sha256: str
-    content_type: str
-    whole_size: int | None = None
-    """Of the file, if this is only the span that was asked for."""
-    version: str = ""
+@dataclass(slots=True)
+class _Errand:
+    url: str
+    transfer: Transfer
+    shortcut: URL | None = None
+    """Where the URL's redirects have led before."""
+    asks_consent: bool = True
+    failures: int = 0
+    refusals: int = 0
+    refused_by: Host | None = None
 
 
 class Fetcher:
-    """Runs its own event loop on a thread, so that a slow consumer times no request out."""
+    """Its coroutines go to `run`."""
 
-    def __init__(self, guard: AddressGuard, on_activity: Callable[[], None]) -> None:
+    def __init__(self, guard: AddressGuard, board: Board, manners: Manners, on_activity: Callable[[], None]) -> None:
+        async def routes() -> Routes:
+            return Routes(guard, manners.dns_lookups, manners.own_endpoint)
+
+        _allow_many_sockets()
+        self.errands = 0
+        """The fetches that have begun and not ended."""
+        self._manners = manners
         self._on_activity = on_activity
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="fetcher", daemon=True)
-        self._thread.start()
-        self._slots = asyncio.Semaphore(_CONNECTIONS)
-        self._routes = self._submit(_open_routes(guard)).result()
+        self._loop = LoopThread()
+        self._routes = self._loop.run(routes())
+        self._hosts = Hosts(board, manners.connections, manners.per_host_rps or math.inf)
+        self._robots_txt = RobotsTxt(self._fetch_robots_txt) if manners.robots_txt else None
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._loop.run(work)
+
+    def halt(self) -> None:
+        """Let the requests that are under way finish, and begin no other."""
+        self._loop.soon(self._hosts.halted.set)
 
     def close(self) -> None:
-        self._submit(self._shut_down()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._loop.close(self._routes.close)
 
-    def fetch_all(self, urls: Iterable[str], terms: Terms) -> Iterator[Body | FetchError]:
-        """Yield each URL's body or error, in order. A body is closed when the next is asked for."""
-        pending: deque[Future[Body | FetchError]] = deque()
-        for url in urls:
-            pending.append(self._submit(self._fetch(url, terms)))
-            if len(pending) >= _READ_AHEAD:
-                yield from _lent(pending.popleft().result())
-        while pending:
-            yield from _lent(pending.popleft().result())
-
-    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    async def _shut_down(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        await self._routes.close()
-
-    async def _fetch(self, url: str, terms: Terms) -> Body | FetchError:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda e: isinstance(e, FetchError) and errors.is_transient(e.error_class)),
-            stop=stop_after_attempt(_TRIES),
-            wait=_pause,
-            reraise=True,
-        )
+    async def fetch(
+        self, url: str, sink: Sink, most_bytes: int | None, span: range | None = None, of: Served | None = None
+    ) -> Served:
+        """Raises `FetchError` once more tries are of no use. `Transfer` explains `span` and `of`."""
+        self.errands += 1
         try:
-            return await retrying(self._try, url, terms)
-        except FetchError as error:
-            return error
-
-    async def _try(self, url: str, terms: Terms) -> Body:
-        try:
-            async with self._slots, asyncio.timeout(terms.timeout_s):
-                return await self._follow(url, terms)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise errors.from_exception(error) from error
+            return await self._persist(_Errand(url, Transfer(sink, most_bytes, span, of), of.url if of else None))
         finally:
-            self._on_activity()
+            self.errands -= 1
 
-    async def _follow(self, url: str, terms: Terms) -> Body:
+    async def _fetch_robots_txt(self, url: str) -> bytes:
+        await self._persist(_Errand(url, Transfer(text := InMemory(), _ROBOTS_TXT_BYTES), asks_consent=False))
+        return bytes(text)
+
+    async def _persist(self, errand: _Errand) -> Served:
+        furthest = 0
+        while True:
+            try:
+                return await self._follow(errand)
+            except FetchError as error:
+                failure = replace(error)  # without its traceback, which holds the reply
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                failure = errors.from_exception(error)
+            self._on_activity()
+            if errand.shortcut and failure.error_class.startswith("http_") and failure.most_tries == 1:
+                errand.shortcut = None  # a signed link expires
+                continue
+            if errand.transfer.received >= furthest + WORTH_RESUMING_BYTES:
+                furthest, errand.failures = errand.transfer.received, 0
+            errand.failures += 1
+            if errand.failures >= failure.most_tries:
+                if errand.refused_by and failure.error_class in errors.REFUSALS:
+                    errand.refused_by.budget.note_given_up()
+                raise failure
+            if not await self._hosts.sleep(_pause_s(errand.failures, failure.retry_after_s)):
+                raise failure
+
+    async def _follow(self, errand: _Errand) -> Served:
         """aiohttp would follow redirects itself, but it rewrites their escapes and so breaks signatures."""
-        headers = {"Range": f"bytes={terms.span.start}-{terms.span.stop - 1}"} if terms.span else {}
-        for _ in range(_MOST_REDIRECTS + 1):
-            async with await self._routes.get(_parsed(url), headers) as response:
-                if response.status in (200, 203):  # a 204 or a 206 is not the whole file
-                    return await self._receive(response, terms.most_bytes)
-                if response.status == 206 and terms.span:
-                    whole_size = _whole_size(response, terms.span)
-                    return replace(await self._receive(response, len(terms.span)), whole_size=whole_size)
-                if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
-                    raise errors.from_response(response)
-                url = urljoin(url, response.headers["Location"])
-            if scheme_of(url) not in ("http", "https"):
+        first = parse_url(errand.url)
+        url = errand.shortcut if errand.shortcut and not first.raw_user else first
+        for hops in range(_MOST_REDIRECTS + 1):
+            await self._routes.prepare(url)
+            allowed_rate = math.inf
+            if self._robots_txt and errand.asks_consent:
+                allowed_rate = await self._robots_txt.allowed_rate(url)
+            host = self._hosts[url.host_port_subcomponent or ""]
+            host.budget.most_rate = min(host.budget.most_rate, allowed_rate)
+            rate = await host.enter(urgency=errand.failures + hops)  # what has begun ends first
+            try:
+                outcome = await self._ask(url, first, errand, host, rate)
+            finally:
+                host.leave()
+            if isinstance(outcome, Served):
+                return outcome
+            if scheme_of(target := urljoin(str(url), outcome)) not in ("http", "https"):
                 raise FetchError("redirect", "redirected to something that is not an http(s) URL")
+            url = parse_url(target)
         raise FetchError("redirect", f"more than {_MOST_REDIRECTS} redirects")
 
-    async def _receive(self, response: aiohttp.ClientResponse, most_bytes: int | None) -> Body:
-        _check_size(response.content_length or 0, most_bytes)
-        file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 (the consumer closes it)
-        digest = hashlib.sha256()
-        try:
-            async for chunk in decoded_body(response):
-                _check_size(file.tell() + len(chunk), most_bytes)
-                digest.update(chunk)
-                _spool(file, chunk)
-                self._on_activity()
-        except BaseException:
-            file.close()
-            raise
-        size = file.tell()
-        file.seek(0)
-        version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-        return Body(file, size, digest.hexdigest(), response.content_type, version=version)
+    async def _ask(self, url: URL, first: URL, errand: _Errand, host: Host, rate: float) -> Served | str:
+        """One request. Gives the `Location` of a redirect."""
+        manners, transfer = self._manners, errand.transfer
+        headers = {**manners.headers.for_request(url, first), **transfer.headers()}
+        async with (
+            asyncio.timeout(manners.timeout_s or _PATIENCE_S) as deadline,
+            await self._routes.get(url, headers) as response,
+        ):
+            if response.status in (429, 503):
+                error = errors.from_response(response)
+                errand.refused_by, errand.refusals = host, errand.refusals + 1
+                host.budget.note_refused(error, rate, errand.refusals)
+                raise error
+            host.budget.note_accepted(after_refusal=errand.refused_by is host)
+            if transfer.takes(response.status):
+                if errand.asks_consent:
+                    check_robots_tags(response.headers.getall("X-Robots-Tag", ()), manners.opt_out_tags)
+                return await transfer.receive(response, self._watcher(deadline))
+            if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
+                return response.headers["Location"]
+            raise errors.from_response(response)
+
+    def _watcher(self, deadline: asyncio.Timeout) -> Callable[[int], None]:
+        earned_s = 0.0
+
+        def on_bytes(count: int) -> None:
+            nonlocal earned_s
+            self._on_activity()
+            earned_s += count / _SLOWEST_BYTES_PER_S
+            if earned_s > 2 and self._manners.timeout_s is None and not deadline.expired():
+                now = asyncio.get_running_loop().time()
+                deadline.reschedule(min((deadline.when() or now) + earned_s, now + _PATIENCE_S))
+                earned_s = 0
+
+        return on_bytes
 
 
-async def _open_routes(guard: AddressGuard) -> Routes:
-    return Routes(guard)
+def _pause_s(failures: int, asked_s: float) -> float:
+    backoff_s = min(random.uniform(0.1, 0.2) * 2.0**failures, _LONGEST_PAUSE_S)
+    return asked_s + random.uniform(0, 0.2) if asked_s else backoff_s
 
 
-def _parsed(url: str) -> URL:
-    """Escape what must be, and leave existing escapes alone: a signed URL depends on them."""
-    parts, parsed = urlsplit(url), URL(url)
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise ValueError(url)
-    return URL.build(
-        scheme=parsed.scheme,
-        authority=parsed.raw_authority,
-        path=quote(parts.path, _KEPT_IN_URLS, errors="surrogateescape"),
-        query_string=quote(parts.query, _KEPT_IN_URLS, errors="surrogateescape"),
-        encoded=True,
-    )
-
-
-def _whole_size(response: aiohttp.ClientResponse, span: range) -> int:
-    given = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
-    if not given or int(given[1]) != span.start:
-        raise FetchError("bad_range", "the server sent another range than was asked for")
-    return int(given[2])
-
-
-def _check_size(size: int, most_bytes: int | None) -> None:
-    if most_bytes is not None and size > most_bytes:
-        raise FetchError("too_large", f"it is over the limit of {most_bytes / 2**20:,.0f} MiB")
-
-
-def _spool(file: IO[bytes], chunk: bytes) -> None:
-    try:
-        file.write(chunk)
-    except OSError as error:  # our disk, not the row's fault
-        raise StorageFailed(f"Cannot write to the node's temporary folder: {error.strerror}") from error
-
-
-def _pause(state: RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    asked = error.retry_after_s if isinstance(error, FetchError) else 0
-    return min(max(asked, 0) + random.uniform(0.1, 0.2) * 2.0**state.attempt_number, _LONGEST_PAUSE_S)
-
-
-def _lent(fetched: Body | FetchError) -> Iterator[Body | FetchError]:
-    if isinstance(fetched, FetchError):
-        yield fetched
-    else:
-        with fetched.file:
-            yield fetched
+def _allow_many_sockets() -> None:
+    """The usual soft limit is 1,024 open files."""
+    with suppress(OSError, ValueError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

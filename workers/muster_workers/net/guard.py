@@ -1,6 +1,5 @@
 """Which addresses the URLs in a job may reach."""
 
-import asyncio
 import errno
 import socket
 from collections.abc import Iterable
@@ -35,15 +34,10 @@ class AddressGuard:
     def socket_for(self, info: AddrInfoType) -> socket.socket:
         """Make the socket of one connection. Judging here covers every redirect and every DNS answer."""
         family, kind, protocol, _, (address, *_) = info
-        self._require(str(address))
+        self.require(str(address))
         return socket.socket(family, kind, protocol)
 
-    async def check_host(self, host: str) -> None:
-        """For a host behind a proxy. The proxy may pick any of its addresses, so all must be allowed."""
-        for *_, (address, *_) in await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM):
-            self._require(str(address))
-
-    def _require(self, address: str) -> None:
+    def require(self, address: str) -> None:
         if not self.allows(address):
             raise BlockedAddress(errno.EACCES, f"{address} is not a public address, nor in MUSTER_ALLOW_NETWORKS")
 

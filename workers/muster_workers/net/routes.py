@@ -1,44 +1,94 @@
 """The way to a URL: straight, or through the operator's proxy. The guard judges the target on both."""
 
+import re
+from collections.abc import Awaitable, Mapping
+from functools import lru_cache
 from importlib.metadata import version
+from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from yarl import URL
 
 from muster_workers.net.guard import AddressGuard
+from muster_workers.net.resolver import Resolver
+
+ROBOT_NAME = "muster"
+USER_AGENT = f"{ROBOT_NAME}/{version('muster-jobs')} (dataset downloader)"
+
+_KEPT_IN_URLS = "%/:=&?~+!$,;'@()*[]"
+_PLAIN_URL = re.compile(r"https?://[a-z0-9.-]+(:\d{1,4})?/[\w%/:=&?~+!$,;'@()*.-]*", re.ASCII)
+_IDLE_S = 5  # a crawl of many hosts leaves an idle connection to each
+_READ_BYTES = 2**18
 
 
 class Routes:
     """Made and used on one event loop."""
 
-    def __init__(self, guard: AddressGuard) -> None:
+    def __init__(self, guard: AddressGuard, lookups: int, own_endpoint: str | None) -> None:
+        """The guard does not judge `own_endpoint`, which is the operator's."""
         self._guard = guard
+        self._own_origin = own_endpoint and URL(own_endpoint).origin()
+        self._resolver = Resolver(lookups)
         # Not by aiohttp's `trust_env`, which would also send the operator's .netrc passwords.
         self._proxies = {scheme: url if "://" in url else f"http://{url}" for scheme, url in getproxies().items()}
-        self._direct = _session(aiohttp.TCPConnector(limit=0, ttl_dns_cache=300, socket_factory=guard.socket_for))
-        self._to_proxy = _session(aiohttp.TCPConnector(limit=0, ttl_dns_cache=300))
+        self._bypasses = lru_cache(4096)(proxy_bypass)
+        self._guarded = self._session(guard.socket_for)
+        self._unguarded = self._session(None)
 
     async def close(self) -> None:
-        await self._direct.close()
-        await self._to_proxy.close()
+        await self._guarded.close()
+        await self._unguarded.close()
+        await self._resolver.close()
 
-    async def get(self, url: URL, headers: dict[str, str]) -> aiohttp.ClientResponse:
+    async def prepare(self, url: URL) -> None:
+        """Must come before `get`. Waiting for DNS here takes none of the request's time, and no connection."""
+        if self._is_own(url):
+            return
+        addresses = await self._resolver.addresses(url.raw_host or "")
+        if self._proxy_for(url):  # which may pick any of them
+            for _, address in addresses:
+                self._guard.require(address)
+
+    def get(self, url: URL, headers: Mapping[str, str]) -> Awaitable[aiohttp.ClientResponse]:
         """One request; a redirect is not followed."""
+        proxy = self._proxy_for(url)
+        session = self._unguarded if proxy or self._is_own(url) else self._guarded
+        return session.get(url, headers=headers, allow_redirects=False, proxy=proxy)
+
+    def _is_own(self, url: URL) -> bool:
+        return self._own_origin is not None and url.origin() == self._own_origin
+
+    def _proxy_for(self, url: URL) -> str | None:
         proxy = self._proxies.get(url.scheme)
-        if not proxy or proxy_bypass(url.host_port_subcomponent or ""):
-            return await self._direct.get(url, headers=headers, allow_redirects=False)
-        await self._guard.check_host(url.raw_host or "")
-        return await self._to_proxy.get(url, headers=headers, allow_redirects=False, proxy=proxy)
+        return None if not proxy or self._bypasses(url.host_port_subcomponent or "") else proxy
+
+    def _session(self, sockets: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_IDLE_S, resolver=self._resolver, use_dns_cache=False, socket_factory=sockets
+            ),
+            timeout=aiohttp.ClientTimeout(sock_connect=15),
+            auto_decompress=False,
+            read_bufsize=_READ_BYTES,
+            max_line_size=2**16,
+            max_field_size=2**16,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": USER_AGENT, "Accept-Encoding": "identity"},
+        )
 
 
-def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=connector,
-        timeout=aiohttp.ClientTimeout(sock_connect=15, sock_read=60),
-        auto_decompress=False,
-        max_line_size=2**16,
-        max_field_size=2**16,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        headers={"User-Agent": f"muster/{version('muster-jobs')}", "Accept-Encoding": "identity"},
+def parse_url(url: str) -> URL:
+    """Escape what must be, and leave existing escapes alone: a signed URL depends on them. Raises `ValueError`."""
+    if _PLAIN_URL.fullmatch(url):
+        return URL(url, encoded=True)
+    parts, parsed = urlsplit(url), URL(url)
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise ValueError(url)
+    return URL.build(
+        scheme=parsed.scheme,
+        authority=parsed.raw_authority,
+        path=quote(parts.path, _KEPT_IN_URLS, errors="surrogateescape"),
+        query_string=quote(parts.query, _KEPT_IN_URLS, errors="surrogateescape"),
+        encoded=True,
     )

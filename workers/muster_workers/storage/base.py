@@ -42,7 +42,9 @@ class UnfinishedUpload(NamedTuple):
 
 
 class Upload:
-    """An object being written. It is enough of a file for `tarfile`."""
+    """An object being written. It is enough of a file for pyarrow."""
+
+    closed = False
 
     def __init__(self, key: str, sink: Sink) -> None:
         self._key = key
@@ -106,15 +108,18 @@ class Storage(ABC):
 
     @abstractmethod
     def children(self, folder: str) -> list[str]:
-        """The names of the objects and folders right under `folder`."""
+        """The names of the objects and folders right under `folder`, which may be empty for the root."""
 
     @abstractmethod
     def describe(self, key: str) -> Listed:
         """Raises `Missing`."""
 
     @abstractmethod
-    def walk(self, folder: str) -> list[Listed]:
+    def walk(self, folder: str) -> Iterator[Listed]:
         """Every object under `folder`, at any depth. An empty `folder` is the whole storage."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
 
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...

@@ -67,7 +67,7 @@ class FolderStorage(Storage):
                     upload.write(chunk)
 
     def children(self, folder: str) -> list[str]:
-        path = self._path(folder)
+        path = self._path(folder) if folder else self._root
         with suppress(Missing), _reported("list", path):
             return sorted(child.name for child in path.iterdir() if not child.name.startswith(_PARTIAL))
         return []
@@ -77,10 +77,14 @@ class FolderStorage(Storage):
             status = self._path(key).stat()
         return Listed(key, status.st_size, str(status.st_mtime_ns))
 
-    def walk(self, folder: str) -> list[Listed]:
+    def walk(self, folder: str) -> Iterator[Listed]:
         paths = (self._path(folder) if folder else self._root).rglob("*")
         files = sorted(path for path in paths if path.is_file() and not path.name.startswith(_PARTIAL))
-        return [self.describe(path.relative_to(self._root).as_posix()) for path in files]
+        return (self.describe(path.relative_to(self._root).as_posix()) for path in files)
+
+    def delete(self, key: str) -> None:
+        with _reported("delete", self._path(key)):
+            self._path(key).unlink(missing_ok=True)
 
     def delete_folder(self, folder: str) -> None:
         path = self._path(folder)

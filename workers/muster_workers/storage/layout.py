@@ -18,7 +18,16 @@ def artifact_key(job_id: str, attempt: int, name: str) -> str:
     """Each attempt has its own folder, so a stale one cannot change what a newer one published."""
     if not name.isprintable() or "\\" in name or any(step in ("", ".", "..") for step in name.split("/")):
         raise BadInput(f"{name!r:.200} cannot name an artifact; give a relative path without `..`")
-    return f"{job_folder(job_id)}/attempts/{attempt}/{name}"
+    return f"{attempts_folder(job_id)}/{attempt}/{name}"
+
+
+def attempts_folder(job_id: str) -> str:
+    return f"{job_folder(job_id)}/attempts"
+
+
+def drafts_folder(job_id: str, unit: int) -> str:
+    """For the pieces from which the unit's artifacts will be put together."""
+    return f"{job_folder(job_id)}/drafts/{unit}"
 
 
 def plan_key(job_id: str) -> str:

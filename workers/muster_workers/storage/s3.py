@@ -78,7 +78,7 @@ class S3Storage(Storage):
         self.retried("copy", source, lambda: self.client.copy(origin, self.bucket, self._prefix + target))
 
     def children(self, folder: str) -> list[str]:
-        prefix, names = f"{self._prefix}{folder}/", []
+        prefix, names = self._prefix + (folder and f"{folder}/"), []
         for page in self._pages(folder, delimiter="/"):
             names += [entry["Key"] for entry in page.get("Contents", [])]
             names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
@@ -88,19 +88,22 @@ class S3Storage(Storage):
         head = self.retried("find", key, lambda: self.client.head_object(Bucket=self.bucket, Key=self._prefix + key))
         return Listed(key, head["ContentLength"], head["ETag"])
 
-    def walk(self, folder: str) -> list[Listed]:
-        return [
+    def walk(self, folder: str) -> Iterator[Listed]:
+        return (
             Listed(entry["Key"].removeprefix(self._prefix), entry.get("Size", 0), entry.get("ETag", ""))
             for page in self._pages(folder, delimiter="")
             for entry in page.get("Contents", [])
-        ]
+        )
+
+    def delete(self, key: str) -> None:
+        self.retried("delete", key, partial(self.client.delete_object, Bucket=self.bucket, Key=self._prefix + key))
 
     def delete_folder(self, folder: str) -> None:
         if not folder:
             raise StorageFailed("'' is not a valid key")
         # One by one, since a batch delete needs a checksum header on which servers disagree.
-        for key, *_ in self.walk(folder):
-            self.retried("delete", key, partial(self.client.delete_object, Bucket=self.bucket, Key=self._prefix + key))
+        for key, *_ in list(self.walk(folder)):
+            self.delete(key)
 
     def uri(self, key: str) -> str:
         return f"s3://{self.bucket}/{self._prefix}{key}"

@@ -1,1 +1,1 @@
-"""Fetches a list of URLs into WebDataset shards."""
+"""Fetches many files into a dataset."""

@@ -1,113 +1,132 @@
-import json
-import tarfile
-import time
+import os
 from collections import Counter
-from collections.abc import Sequence
-from typing import IO, Any, cast
+from collections.abc import Mapping
+from contextlib import closing
 
-import pyarrow as pa
+from yarl import URL
 
 from muster.wire.download import DownloadParams, DownloadResult
 from muster.wire.jobs import ErrorCode, JobError
 from muster_workers.data import shards
-from muster_workers.data.parquet import to_parquet
-from muster_workers.failures import BadInput
-from muster_workers.iterators import batched
 from muster_workers.kinds.base import Findings
-from muster_workers.kinds.download.manifest import read_manifest
-from muster_workers.kinds.download.shard_writer import ShardWriter
-from muster_workers.kinds.units import Partial, Plan, Unit, UnitKind
-from muster_workers.net.errors import is_transient
-from muster_workers.net.fetcher import Terms
+from muster_workers.kinds.download.listings import hub_access
+from muster_workers.kinds.download.output import Output
+from muster_workers.kinds.download.planning import DownloadPlan, plan_download
+from muster_workers.kinds.download.rows import RowFetcher
+from muster_workers.kinds.download.shard_work import Shard, ShardWork
+from muster_workers.kinds.plans import PlannedKind
+from muster_workers.net.credentials import HostHeaders
+from muster_workers.net.errors import NOT_TRIED
+from muster_workers.net.fetcher import Manners
+
+_DNS_LOOKUPS_ON_A_NODE = 16
+_FEWEST_DNS_LOOKUPS = 4
 
 
-class ShardCounts(Partial):
-    bytes: int
-    errors: dict[str, int]
-    examples: dict[str, str]
-    """A message for each error class."""
+class Download(PlannedKind[DownloadParams, DownloadPlan]):
+    plan_type = DownloadPlan
 
+    def plan(self) -> DownloadPlan:
+        self.context.inputs.manners = Manners(headers=HostHeaders(self.params.headers))  # a manifest may need them too
+        return plan_download(self.params, self.context.inputs, self.cut)
 
-class Download(UnitKind[DownloadParams, Plan, ShardCounts]):
-    """A unit is one shard."""
+    def run(self) -> Findings | None:
+        params, context, plan = self.params, self.context, self.agreed_plan()
+        leads = context.group.rank == 0
+        context.supersede()
+        output = Output(params.output, plan.fingerprint(params), context) if params.output else None
+        if output and leads:
+            output.check()
+        with closing(RowFetcher(params, context, context.inputs.open_fetcher(self._manners()))) as fetcher:
+            written = ShardWork(params, context, plan, self.rows_of, fetcher).run()
+        if not leads:
+            if output and context.group.broadcast(None):
+                output.fill({})
+            return None
+        index, result = self._publish(plan, written), self._result(plan, written)
+        error = self._verdict(result, written) or (output.take(index) if output else None)
+        if output and context.group.broadcast(not error):
+            output.fill(context.artifacts)
+            result.dataset = output.uri
+        return Findings(result, error)
 
-    plan_type = Plan
-    partial_type = ShardCounts
-    counts = "rows"
-
-    def plan(self) -> Plan:
-        manifest = read_manifest(self.params, self.context.inputs)
-        schema = pa.schema((name, pa.string()) for name in manifest.columns)
-        units = self.cut(batched(manifest.rows, self.params.shard_size), schema)
-        if not units:
-            raise BadInput("The manifest has no rows")
-        return Plan(units=units)
-
-    def run_unit(self, plan: Plan, unit: Unit, rows: pa.Table) -> ShardCounts:
-        name, started = shards.shard_name(unit.number), time.time()
-        records = self._write_tar(f"{name}.tar", unit, rows)
-        schema = pa.schema(dict.fromkeys(rows.column_names, pa.string()) | shards.OWN_COLUMNS)
-        self.context.save_artifact(f"{name}.parquet", to_parquet(pa.Table.from_pylist(records, schema)))
-        self.context.save_artifact(f"{name}_stats.json", _stats(records, started))
-        failed = [record for record in records if record["error_class"]]
-        return ShardCounts(
-            bytes=sum(record["payload_bytes"] or 0 for record in records),
-            errors=Counter(record["error_class"] for record in failed),
-            examples={record["error_class"]: record["error_message"] for record in failed},
+    def _manners(self) -> Manners:
+        params, hub, headers = self.params, None, self.params.headers
+        if params.is_from_hub:
+            hub, for_hub = hub_access()
+            headers = {URL(hub).host_port_subcomponent or "": for_hub} | headers
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.context.group.size))
+        return Manners(
+            connections=params.connections,
+            dns_lookups=params.dns_lookups or max(_DNS_LOOKUPS_ON_A_NODE // on_this_node, _FEWEST_DNS_LOOKUPS),
+            per_host_rps=params.per_host_rps,
+            timeout_s=params.request_timeout_s,
+            headers=HostHeaders(headers),
+            # A repository is named in order to be fetched, and its hub's rules are for search engines.
+            opt_out_tags=frozenset(() if hub else map(str.lower, params.opt_out_tags)),
+            robots_txt=params.robots_txt and not hub,
+            own_endpoint=hub,
         )
 
-    def worth_redoing(self, partial: ShardCounts) -> bool:
-        # The operator may have allowed the network since.
-        return any(is_transient(error) or error == "blocked_address" for error in partial.errors)
-
-    def merge(self, plan: Plan, partials: Sequence[ShardCounts]) -> Findings:
-        errors = sum((Counter(partial.errors) for partial in partials), Counter[str]())
-        result = DownloadResult(
+    def _publish(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> shards.DatasetIndex:
+        entries = []
+        for number, (counts, artifacts, _) in written.items():
+            self.context.artifacts |= artifacts
+            name = shards.shard_name(number)
+            files = [
+                shards.FileEntry(name=each, size=artifacts[each].size, sha256=artifacts[each].sha256)
+                for each in (f"{name}.tar", f"{name}.parquet")
+                if each in artifacts
+            ]
+            entries.append(
+                shards.ShardEntry(
+                    name=name, rows=counts.rows, succeeded=counts.succeeded, bytes=counts.bytes, files=files
+                )
+            )
+        index = shards.DatasetIndex(
+            muster_format_version=1,
+            format=self.params.format,
+            fingerprint=plan.fingerprint(self.params),
+            revision=plan.revision,
+            columns=plan.columns,
             rows=plan.rows,
-            succeeded=plan.rows - errors.total(),
+            succeeded=sum(entry.succeeded for entry in entries),
+            bytes=sum(entry.bytes for entry in entries),
+            shards=entries,
+        )
+        self.context.save_artifact(shards.INDEX, index.model_dump_json(indent=1).encode())
+        return index
+
+    def _result(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> DownloadResult:
+        errors = Counter[str]()
+        for shard in written.values():
+            errors.update(shard.partial.errors)
+        del errors[NOT_TRIED]
+        succeeded = sum(shard.partial.succeeded for shard in written.values())
+        return DownloadResult(
+            rows=plan.rows,
+            succeeded=succeeded,
             failed=errors.total(),
-            bytes=sum(partial.bytes for partial in partials),
-            shards=len(partials),
+            not_tried=plan.rows - succeeded - errors.total(),
+            bytes=sum(shard.partial.bytes for shard in written.values()),
+            shards=len(written),
             errors=dict(errors.most_common()),
             dataset=f"job://{self.context.assignment.job_id}",
+            revision=plan.revision,
+            warnings=plan.warnings,
         )
-        if result.failed / result.rows <= self.params.max_failure_rate:
-            return Findings(result)
-        commonest, count = errors.most_common(1)[0]
-        example = next(partial.examples[commonest] for partial in partials if commonest in partial.examples)
+
+    def _verdict(self, result: DownloadResult, written: Mapping[int, Shard]) -> JobError | None:
+        if not result.not_tried and result.failed / result.rows <= self.params.max_failure_rate:
+            return None
+        commonest, count = next(iter(result.errors.items()))
+        example = next(
+            each.partial.examples[commonest] for each in written.values() if commonest in each.partial.errors
+        )
+        stopped = f" The job stopped early, and left {result.not_tried:,} rows untried." if result.not_tried else ""
         message = (
-            f"{result.failed:,} of {result.rows:,} rows failed, more than max_failure_rate "
-            f"({self.params.max_failure_rate:g}) allows. The commonest error, in {count:,} rows, "
+            f"{result.failed:,} of {result.rows - result.not_tried:,} rows failed, more than max_failure_rate "
+            f"({self.params.max_failure_rate:g}) allows.{stopped} The commonest error, in {count:,} rows, "
             f"is {commonest}: {example}"
         )
-        return Findings(result, JobError(code=ErrorCode.TOO_MANY_FAILURES, message=message))
-
-    def _write_tar(self, name: str, unit: Unit, rows: pa.Table) -> list[dict[str, Any]]:
-        fetcher = self.context.inputs.fetcher
-        bodies = fetcher.fetch_all(rows["url"].to_pylist(), Terms(timeout_s=self.params.request_timeout_s))
-        with (
-            self.context.write_artifact(name) as upload,
-            tarfile.TarFile(fileobj=cast(IO[bytes], upload), mode="w", copybufsize=2**20) as tar,
-        ):
-            writer = ShardWriter(tar)
-            for place, (row, body) in enumerate(zip(rows.to_pylist(), bodies, strict=True)):
-                writer.add(shards.sample_key(unit.number, place, self.params.shard_size), row, body)
-                self.context.meter.advance(1)
-        return writer.records
-
-
-def _stats(records: list[dict[str, Any]], started: float) -> bytes:
-    ended = time.time()
-    successes = sum(record["status"] == shards.SUCCESS for record in records)
-    stats = {
-        "format_version": 1,
-        "count": len(records),
-        "successes": successes,
-        "failed_to_download": len(records) - successes,
-        "failed_to_resize": 0,
-        "duration": ended - started,
-        "start_time": started,
-        "end_time": ended,
-        "status_dict": Counter(record["error_class"] or shards.SUCCESS for record in records),
-    }
-    return json.dumps(stats, indent=2).encode()
+        return JobError(code=ErrorCode.TOO_MANY_FAILURES, message=message)

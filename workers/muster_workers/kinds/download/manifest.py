@@ -1,79 +1,204 @@
-"""Reads the list of what to download."""
+"""Reads the list of what to download, a few rows at a time."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from muster.wire.download import DownloadParams
 from muster.wire.redaction import redact_uri
+from muster_workers.data import shards
+from muster_workers.data.folders import expanded, files_under, is_data
 from muster_workers.data.inputs import Inputs
-from muster_workers.data.shards import OWN_COLUMNS
-from muster_workers.data.tables import Column, Table, plain_name, unquoted
+from muster_workers.data.json_types import JSON_TEXT, array_of, rows_in, whole_characters
+from muster_workers.data.records import TABLE_SUFFIXES, Record, Separated, Source, open_table, suffix_of
+from muster_workers.data.tables import Column, plain_name, unquoted
 from muster_workers.data.text import TextFile
-from muster_workers.failures import BadInput
+from muster_workers.failures import BadInput, blame
 
-_URL = re.compile(r'\s*"?https?://', re.IGNORECASE)
+MANIFEST_SUFFIXES = (*TABLE_SUFFIXES, ".txt")
+FAULT = "error_message"
+"""The column that says why a row could not be read."""
+
+_URL = re.compile(r'\s*"?(https?|s3)://', re.IGNORECASE)
 _URL_NAMES = ("url", "urls", "image_url", "uri", "link")
-_WITH_MEANING = ("caption", "md5", "sha256")
+_CHECKSUMS = ("md5", "sha256")
+_SAMPLE_ROWS = 100
 
 
-class Manifest(NamedTuple):
+@dataclass
+class Manifest:
+    tables: Iterable[pa.Table]
+    """Of one schema, with `url` first and `FAULT` last."""
     columns: list[str]
-    """`url` comes first."""
-    rows: Iterable[list[str]]
+    is_listing: bool = False
+    """If so, each row has the file's true `path` and `size`."""
+    revision: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
-def read_manifest(params: DownloadParams, inputs: Inputs) -> Manifest:
-    if params.manifest is None:
-        return Manifest(["url"], ([url.strip()] for url in params.urls or []))
-    return read_manifest_file(TextFile(inputs.file(params.manifest), redact_uri(params.manifest)), params.url_column)
+class _Part(NamedTuple):
+    source: Source
+    places: dict[str, int]
+    """By the name that the column gets."""
 
 
-def read_manifest_file(file: TextFile, url_column: str | None) -> Manifest:
-    column = Column("url_column", url_column, _URL_NAMES)
-    table = Table(file, [column])
-    if not table.has_needed_columns and url_column is None:
-        if _is_plain_list(file, table):
-            return Manifest(["url"], ([url] for url in _listed(file)))
-        if any(map(_URL.match, table.columns)):
-            raise BadInput(f"{file.name} has several columns and no header row; add one that names `url`")
-        with_urls = {i for row in islice(table.rows(), 100) for i, cell in enumerate(row.cells) if _URL.match(cell)}
-        if len(with_urls) == 1:
-            column = Column("url_column", table.columns[with_urls.pop()], ())
-    elif url_column is None and "url" in map(plain_name, table.columns):
+def inline_manifest(urls: Sequence[str]) -> Manifest:
+    table = pa.table({"url": [url.strip() for url in urls], FAULT: pa.nulls(len(urls), pa.string())})
+    return Manifest([table], ["url"])
+
+
+def read_manifest(uri: str, params: DownloadParams, inputs: Inputs) -> Manifest:
+    warnings: list[str] = []
+    parts = [_open(file, params, inputs) for each in expanded(uri) for file in _files(each, inputs, warnings)]
+    types: dict[str, list[pa.DataType]] = {}
+    for source, places in parts:
+        warnings += source.warnings
+        for name, place in places.items():
+            types.setdefault(name, []).append(source.type_of(place))
+    schema = pa.schema({name: _common_type(each) for name, each in types.items()} | {"url": pa.string()})
+    tables = (table for part in parts for table in _tables(part, schema))
+    return Manifest(tables, schema.names, warnings=warnings)
+
+
+def in_shards(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    held, count = [], 0
+    for table in tables:
+        held.append(table)
+        count += len(table)
+        while count >= size:
+            joined = pa.concat_tables(held)
+            yield joined[:size].combine_chunks()
+            held, count = [joined[size:]], count - size
+    if count:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _files(uri: str, inputs: Inputs, warnings: list[str]) -> list[str]:
+    if (found := files_under(inputs, uri)) is None:
+        return [uri]
+    files = {name: place for name, place in found.items() if is_data(name) and place.size}
+    # Spark and Hadoop name their parts without a suffix.
+    chosen = [name for name in files if suffix_of(name) in MANIFEST_SUFFIXES] or [
+        name for name in files if not suffix_of(name)
+    ]
+    if not chosen:
+        raise BadInput(f"{redact_uri(uri)} holds no list or table ({', '.join(MANIFEST_SUFFIXES)})")
+    if others := sorted(files.keys() - set(chosen)):
+        warnings.append(f"Left out {len(others):,} other file(s) of {redact_uri(uri)}, such as {others[0]}")
+    return [files[name].uri for name in chosen]
+
+
+def _open(uri: str, params: DownloadParams, inputs: Inputs) -> _Part:
+    column = Column("url_column", params.url_column, _URL_NAMES)
+    source = open_table(inputs, uri, [column])
+    if params.url_column is None and not column.matches(source.columns):
+        if isinstance(source, Separated) and _is_plain_list(source):
+            source = _PlainList(source.file)
+        elif guessed := _only_column_of_urls(source):
+            column = Column("url_column", guessed, ())
+    elif params.url_column is None and "url" in map(plain_name, source.columns):
         column = Column("url_column", "url", ())
-    place = column.find(table.columns, file.name)
-    others = [index for index, name in enumerate(table.columns) if index != place and name]
-    return Manifest(
-        _distinct(table.columns[index] for index in others),
-        ([row.cells[place].strip(), *(row.cells[index] for index in others)] for row in table.rows()),
-    )
+    place = column.find(source.columns, source.name)
+    if source.type_of(place) == JSON_TEXT and not any(map(_is_url, _sample(source, place))):
+        raise BadInput(f"In {source.name}, {source.columns[place]!r} is no text; write one object for each URL")
+    return _Part(source, _named(source, place, params))
+
+
+def _only_column_of_urls(source: Source) -> str | None:
+    if any(map(_is_url, source.columns)):
+        raise BadInput(f"{source.name} has several columns and no header row; add one that names `url`")
+    records = islice(source.records(range(len(source.columns))), _SAMPLE_ROWS)
+    with_urls = {place for record in records for place, cell in enumerate(record.cells) if _is_url(cell)}
+    return source.columns[with_urls.pop()] if len(with_urls) == 1 else None
+
+
+def _sample(source: Source, place: int) -> Iterator[object]:
+    return (record.cells[0] for record in islice(source.records([place]), _SAMPLE_ROWS))
+
+
+def _is_url(cell: object) -> bool:
+    return isinstance(cell, str) and bool(_URL.match(cell))
+
+
+def _named(source: Source, url_place: int, params: DownloadParams) -> dict[str, int]:
+    """Name the carried columns so that none hides another, or one that the shards have anyway."""
+    places = {"url": url_place}
+    caption = Column("caption_column", params.caption_column, ())
+    if params.caption_column != "caption":
+        places["caption"] = caption.find(source.columns, source.name)
+    own = {*shards.OWN_COLUMNS, shards.PAYLOAD, *(shards.IMAGE_COLUMNS if params.wants_images else ())}
+    for place, name in enumerate(map(whole_characters, source.columns)):
+        if place != url_place and name:
+            if plain_name(name) in (*_CHECKSUMS, "caption"):
+                name = plain_name(name)
+            while name in places or (name in own and name not in _CHECKSUMS):
+                name = f"manifest_{name}"
+            places[name] = place
+    return places
+
+
+def _common_type(types: Sequence[pa.DataType]) -> pa.DataType:
+    """Files that differ on a column's type share the wider one, or else JSON text."""
+    try:
+        schemas = (pa.schema({"": _simplified(type)}) for type in types)
+        return pa.unify_schemas(list(schemas), promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return JSON_TEXT
+
+
+def _simplified(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(type):
+        return _simplified(type.value_type)
+    if pa.types.is_timestamp(type) and type.unit == "ns":  # finer than Python's
+        return pa.timestamp("us", type.tz)
+    return pa.string() if type in (pa.large_string(), pa.string_view()) else type
+
+
+def _tables(part: _Part, schema: pa.Schema) -> Iterator[pa.Table]:
+    source, places = part
+    for table in source.tables(list(places.values())):
+        found: Mapping[str, pa.ChunkedArray] = dict(zip([*places, FAULT], table.columns, strict=True))
+        with blame(BadInput, f"Cannot read {source.name}"):
+            columns = {each.name: _as_type(found.get(each.name), each.type, len(table)) for each in schema}
+            url = pc.utf8_trim_whitespace(columns["url"]).fill_null("")
+        yield pa.table(columns | {"url": url, FAULT: found[FAULT]})
+
+
+def _as_type(column: pa.ChunkedArray | None, type: pa.DataType, rows: int) -> pa.ChunkedArray | pa.Array:
+    if column is None:
+        return pa.nulls(rows, type)
+    if column.type == type or JSON_TEXT not in (column.type, type):
+        return column.cast(type, safe=not pa.types.is_timestamp(type))
+    cells = [row[""] for row in rows_in(pa.table({"": column}))]
+    return array_of(cells if type == JSON_TEXT else [cell if cell is None else str(cell) for cell in cells], type)
+
+
+class _PlainList(Source):
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self.name, self.columns = file.name, ["url"]
+
+    def records(self, places: Sequence[int]) -> Iterator[Record]:
+        return (Record("", [url]) for url in _listed(self._file))
 
 
 def _listed(file: TextFile) -> Iterator[str]:
     return (unquoted(text) for line in file.lines() if (text := line.strip()) and not text.startswith("#"))
 
 
-def _is_plain_list(file: TextFile, table: Table) -> bool:
+def _is_plain_list(source: Separated) -> bool:
     """Whether each whole line is a URL. One may well hold a comma."""
-    lines = list(islice(_listed(file), 100))
+    file, header = source.file, source.columns
+    lines = list(islice(_listed(file), _SAMPLE_ROWS))
     if any("\t" in line for line in lines):
         return False
-    if len(table.columns) == 1:  # in a CSV file, a first line that is nothing like a URL is a header
-        return file.suffix not in (".csv", ".tsv") or "/" in table.columns[0]
-    if file.suffix not in (".txt", "") or not any(map(_URL.match, lines)):
+    if len(header) == 1:  # in a CSV file, a first line that is nothing like a URL is a header
+        return file.suffix not in (".csv", ".tsv") or "/" in header[0]
+    if file.suffix not in (".txt", "") or not any(map(_is_url, lines)):
         return False
-    return "/" in lines[0] or table.columns[0] not in lines[0]
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Name the carried columns so that none hides another, or one that the shards have anyway."""
-    taken = ["url"]
-    for name in names:
-        if plain_name(name) in _WITH_MEANING:
-            name = plain_name(name)
-        while name in taken or (name in OWN_COLUMNS and name not in _WITH_MEANING):
-            name = f"manifest_{name}"
-        taken.append(name)
-    return taken
+    return "/" in lines[0] or header[0] not in lines[0]

@@ -16,19 +16,21 @@ from muster.wire.evaluate import EvaluateParams, EvaluateResult, Provenance
 from muster.wire.redaction import redact_uri
 from muster_workers.context import RankContext
 from muster_workers.data.datasets import Dataset
-from muster_workers.data.parquet import to_parquet
+from muster_workers.data.parquet import table_of, to_parquet
 from muster_workers.data.places import Unreadable
 from muster_workers.data.webdataset import Index, index_shard
 from muster_workers.failures import BadInput, UserCodeFailed, blame, on_out_of_memory
 from muster_workers.iterators import mapped
 from muster_workers.kinds.base import Findings
+from muster_workers.kinds.commits import Partial
 from muster_workers.kinds.evaluate import predictions, provenance, samples
 from muster_workers.kinds.evaluate.planning import EvaluatePlan, Planner
 from muster_workers.kinds.evaluate.reading import SampleReader, sample_hash
 from muster_workers.kinds.evaluate.samples import Sample
 from muster_workers.kinds.evaluate.tasks import TASKS
 from muster_workers.kinds.evaluate.tasks.base import Ready, Tally, Task, as_64_bits
-from muster_workers.kinds.units import Partial, Unit, UnitKind
+from muster_workers.kinds.plans import Unit
+from muster_workers.kinds.units import UnitKind
 from muster_workers.metrics.definitions import metrics_of
 from muster_workers.metrics.intervals import RESAMPLES, estimate
 from muster_workers.models.base import Need
@@ -85,7 +87,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         for name in filter(None, (self.params.entrypoint, self.params.metrics_entrypoint)):
             self._source.code.function(name)  # so that a mistake shows before the work, not after it
         planner = Planner(self.params, self._dataset, self._index_of)
-        units = self.cut(([sample.row() for sample in unit] for unit in planner.units()), samples.SCHEMA)
+        units = self.cut(table_of([sample.row() for sample in unit], samples.SCHEMA) for unit in planner.units())
         if not units:
             raise BadInput(f"{redact_uri(self.params.data)} has no samples")
         return EvaluatePlan(

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from muster_workers.data.images import in_mode
 from muster_workers.data.places import Unreadable
 from muster_workers.kinds.evaluate.reading import as_image, as_text
 from muster_workers.kinds.evaluate.samples import Sample
 from muster_workers.kinds.evaluate.tasks.base import Tally
-from muster_workers.models.images import in_mode
 
 _SHOWN = 24
 _LONGEST_TEXT = 2000

@@ -15,7 +15,7 @@ from muster_workers.failures import BadInput
 from muster_workers.kinds.evaluate import columns
 from muster_workers.kinds.evaluate.choices import AnswerKey
 from muster_workers.kinds.evaluate.samples import Sample, samples_of
-from muster_workers.kinds.units import Plan
+from muster_workers.kinds.plans import Plan
 
 _MOST_LABELS = 100_000
 _MOST_WARNINGS = 20

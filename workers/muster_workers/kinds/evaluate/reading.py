@@ -9,10 +9,10 @@ from typing import Any
 from PIL import Image
 
 from muster_workers.data.folders import beside
+from muster_workers.data.images import decode_image
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.places import Place, PlaceReader, Unreadable
 from muster_workers.kinds.evaluate.samples import Sample
-from muster_workers.models.images import decode_image
 
 
 class SampleReader:

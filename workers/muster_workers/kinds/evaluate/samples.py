@@ -44,6 +44,8 @@ def samples_of(
     source: Source, roles: dict[str, int], params: EvaluateParams, first: int, prefix: str
 ) -> Iterator[Sample]:
     for number, record in enumerate(source.records(list(roles.values())), first):
+        if record.fault:
+            raise BadInput(record.fault)
         name, cells = prefix + record.name, dict(zip(roles, record.cells, strict=True))
         label = "" if params.task == "custom" else _label(cells.pop("label", None), name, source)
         if params.task == "multiple-choice":

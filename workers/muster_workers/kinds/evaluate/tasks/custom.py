@@ -16,13 +16,13 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from muster_workers.data.images import NotAnImage, decode_image
 from muster_workers.failures import UserCodeFailed, blame, on_out_of_memory
 from muster_workers.iterators import batched, prefetched
 from muster_workers.kinds.evaluate.samples import Sample
 from muster_workers.kinds.evaluate.tasks.base import Ready, Summary, Tally, Task
 from muster_workers.metrics.definitions import OWN_COLUMNS, Array
 from muster_workers.metrics.intervals import estimate
-from muster_workers.models.images import NotAnImage, decode_image
 from muster_workers.models.loaded import Loaded
 
 _RESAMPLES = 200  # the user's function may be slow

@@ -1,0 +1,138 @@
+import io
+import math
+import random
+import tarfile
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binom
+from yarl import URL
+
+from muster_workers.gang.speedometer import Speedometer
+from muster_workers.kinds.download.names import UniqueNames
+from muster_workers.kinds.download.tally import is_clearly_passed
+from muster_workers.kinds.download.tars import TarWriter, header
+from muster_workers.meter import Reading
+from muster_workers.net.credentials import HostHeaders
+from muster_workers.net.pace import Pace
+from muster_workers.net.routes import parse_url
+from muster_workers.storage import Upload, layout
+
+
+@given(st.lists(st.tuples(st.text("019.az", min_size=1, max_size=30), st.integers(0, 11_000))))
+def test_a_tar_is_byte_for_byte_what_tarfile_writes(members):
+    ours, theirs = io.BytesIO(), io.BytesIO()
+    writer = TarWriter(Upload("", ours.write), lambda: None)
+    with tarfile.open(fileobj=theirs, mode="w") as tar:
+        for name, size in members:
+            info = tarfile.TarInfo(name)
+            info.size = size
+            assert writer.add(name, size, [b"x" * size]) == tar.offset + 512
+            tar.addfile(info, io.BytesIO(b"x" * size))
+    writer.finish()
+    assert ours.getvalue() == theirs.getvalue()
+
+
+@pytest.mark.parametrize("size", [8**11 - 1, 8**11, 2**40])
+def test_a_header_holds_any_size(size):
+    assert tarfile.TarFile(fileobj=io.BytesIO(header("a.bin", size))).firstmember.size == size
+
+
+STEPS = st.sampled_from(["a", "A", "a_", "é", "e\u0301", "..", "", "a-1", "a.", "x" * 300]) | st.text(max_size=4)
+
+
+@given(st.lists(st.lists(STEPS, min_size=1, max_size=5), max_size=12))
+def test_file_names_are_safe_and_never_collide(wanted):
+    names = UniqueNames()
+    given = [names.give(steps, str(key)) for key, steps in enumerate(wanted)]
+    folded = {unicodedata.normalize("NFC", name).casefold() for name in given}
+    assert len(folded) == len(wanted)
+    assert not any(other.startswith(f"{name}/") for name in folded for other in folded)
+    for name in given:
+        assert len(layout.artifact_key("job", 1, name).encode()) < 1024
+        assert max(len(step.encode()) for step in name.split("/")) <= 255
+
+
+@given(st.text("ab/%2F?&=:@é [#", max_size=12))
+def test_a_url_is_sent_alike_by_the_quick_way_and_the_slow(path):
+    assert str(parse_url(f"http://a.test/{path}")) == str(parse_url(f"HTTP://A.test/{path}"))
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "sent"),
+    [
+        ("http://a.test/", "https://a.test/", {"A": "1"}),
+        ("https://a.test:8443/", "https://a.test:8443/b", {"A": "1"}),
+        ("https://a.test/", "https://b.test:81/", {"B": "2"}),
+        ("https://a.test/", "http://a.test/", {}),
+        ("https://a.test/", "https://a.test:8443/", {}),
+        ("https://a.test/", "https://cdn.a.test/", {}),
+        ("https://b.test/", "https://b.test/", {}),
+    ],
+)
+def test_which_headers_go_with_a_request(first, then, sent):
+    assert HostHeaders({"a.test": {"A": "1"}, "b.test:81": {"B": "2"}}).for_request(URL(then), URL(first)) == sent
+
+
+def run_against(refuses, requests, latency_s):
+    """Seconds taken and requests refused. A reply is known only `latency_s` after its request."""
+    pace, now, on_the_way, refused = Pace(slowed_to=64), 0.0, [], 0
+    for _ in range(requests):
+        while on_the_way and on_the_way[0][0] <= now:
+            pace = pace.after_refusal(now, min(on_the_way.pop(0)[1], 2000), 1, 0)
+        pace = pace.with_turn(now, 2000)
+        now = max(now, pace.latest_turn)
+        if refuses(now):
+            refused += 1
+            on_the_way.append((now + latency_s, pace.rate))
+    return now, refused
+
+
+@pytest.mark.parametrize("limit", [2, 10, 100])
+@pytest.mark.parametrize("latency_s", [0, 0.05, 0.2])
+def test_the_pace_settles_near_a_hosts_limit(limit, latency_s):
+    accepted = []
+
+    def refuses(now):
+        if passes := len(accepted) < limit or accepted[-limit] < now - 1:
+            accepted.append(now)
+        return not passes
+
+    seconds, refused = run_against(refuses, 5000, latency_s)
+    assert refused < 5000 * 0.15
+    assert len(accepted) / seconds > limit * 0.6
+
+
+def test_stray_refusals_cost_little_speed():
+    dice = random.Random(0)
+    seconds, _ = run_against(lambda _: dice.random() < 0.01, 20_000, 0.05)
+    assert 20_000 / seconds > 500
+
+
+@given(st.floats(0.01, 0.9), st.integers(1, 400), st.floats(0, 1))
+def test_a_job_within_its_rate_is_all_but_never_stopped(most_rate, begun, share):
+    """At worst each shard is all good or all bad, and the bad ones among those begun are binomial."""
+    bad = math.ceil(begun * share)
+    if is_clearly_passed(most_rate, bad * 1000, begun * 1000, rows=10**9, shard_size=1000):
+        assert binom.sf(bad - 1, begun, most_rate) < 1e-9
+
+
+def test_a_hopeless_job_is_stopped_after_a_few_shards():
+    assert is_clearly_passed(0.25, 19_900, 20_000, rows=10**9, shard_size=1000)
+    assert not is_clearly_passed(1, 10**6, 10**6, rows=10**6, shard_size=1000)
+    assert [is_clearly_passed(0, failed, 1000, rows=10**6, shard_size=1000) for failed in (99, 100)] == [False, True]
+
+
+def test_speed_and_time_left_leave_out_reused_work():
+    speedometer = Speedometer()
+    speedometer.hear(0, Reading(total=1000, unit="files"))
+    assert speedometer.progress(0).seconds_left is None
+    speedometer.hear(0, Reading(done=510, skipped=500, bytes=10**6, total=1000, unit="files"))
+    speedometer.hear(1, Reading(done=30, bytes=3 * 10**6, total=1000, unit="files"))
+    progress = speedometer.progress(2)
+    assert (progress.done, progress.per_s, progress.bytes_per_s, progress.seconds_left) == (540, 20, 2 * 10**6, 23)
+    speedometer.hear(1, Reading(done=30, bytes=15 * 10**6, bytes_due=5 * 10**6, total=1000, unit="files"))
+    progress = speedometer.progress(14)
+    assert (progress.per_s, progress.seconds_left) == (0, 5)

@@ -1,0 +1,90 @@
+"""Finished work, kept in the store so that a later attempt or a retry need not do it again."""
+
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+
+from muster_workers.assignment import Artifacts
+from muster_workers.context import RankContext
+from muster_workers.kinds.plans import Plan
+from muster_workers.storage import Missing, layout
+
+
+class Partial(BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
+    """One unit's share of the result: sums, counts and rows, never means."""
+
+
+PartialT = TypeVar("PartialT", bound=Partial)
+
+
+class Commit(BaseModel, Generic[PartialT]):
+    """Stored after a unit's artifacts. A unit is finished once its commit exists."""
+
+    format_version: Literal[1] = 1
+    partial: PartialT
+    artifacts: Artifacts
+
+
+class Finished(NamedTuple, Generic[PartialT]):
+    partial: PartialT
+    artifacts: Artifacts
+    inherited: bool = False
+    """It belongs to a job that this one is a retry of."""
+
+
+class Commits:
+    def __init__(self, context: RankContext, plan: Plan, counts: str) -> None:
+        """Every rank makes one at the same time. `counts` is what progress calls the rows."""
+        self._context = context
+        self._job_id = context.assignment.job_id
+        self._plan_hash = plan.sha256()
+        self._counts = counts
+        self._holders: dict[str, str] = context.group.broadcast(self._list(plan) if context.group.rank == 0 else None)
+        context.meter.expect(plan.rows, counts)
+
+    def find(self, unit: int | str, partial_type: type[PartialT]) -> Finished[PartialT] | None:
+        """As it was when this attempt began."""
+        if (holder := self._holders.get(str(unit))) is None:
+            return None
+        try:
+            stored = self._context.storage.get(self._key(holder, unit))
+        except Missing:  # the earlier job was deleted just now
+            return None
+        commit = _commit_type(partial_type).model_validate_json(stored)
+        return Finished(commit.partial, commit.artifacts, holder != self._job_id)
+
+    def put(self, unit: int | str, partial: PartialT, artifacts: Artifacts) -> Finished[PartialT]:
+        commit = _commit_type(type(partial))(partial=partial, artifacts=artifacts)
+        self._context.storage.put(self._key(self._job_id, unit), commit.model_dump_json().encode())
+        return Finished(partial, artifacts)
+
+    def adopt(self, unit: int | str, finished: Finished[PartialT]) -> Finished[PartialT] | None:
+        """An earlier job's artifacts are copied, so that either job can be deleted. None if they are gone."""
+        if not finished.inherited:
+            return finished
+        try:
+            copies = {name: self._context.copy_artifact(name, stored) for name, stored in finished.artifacts.items()}
+        except Missing:
+            return None
+        return self.put(unit, finished.partial, copies)
+
+    def log(self, unit: int, size: int, *, reused: bool) -> None:
+        print(f"Unit {unit} {'reused' if reused else 'done'}: {size:,} {self._counts}\n", end="")  # in one write
+
+    def _list(self, plan: Plan) -> dict[str, str]:
+        """For each finished unit, the newest job that holds it."""
+        holders = {
+            name.removesuffix(".json"): job_id
+            for job_id in reversed([self._job_id, *self._context.assignment.earlier_jobs])
+            for name in self._context.storage.children(layout.units_folder(job_id, self._plan_hash))
+        }
+        finished = sum(map(str.isdecimal, holders))
+        print(f"Planned {plan.rows:,} {self._counts}. Units finished so far: {finished:,} of {len(plan.units):,}")
+        return holders
+
+    def _key(self, job_id: str, unit: int | str) -> str:
+        return f"{layout.units_folder(job_id, self._plan_hash)}/{unit}.json"
+
+
+def _commit_type(partial_type: type[PartialT]) -> type[Commit[PartialT]]:
+    return Commit[partial_type]  # type: ignore[valid-type]

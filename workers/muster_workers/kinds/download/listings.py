@@ -1,0 +1,102 @@
+"""An S3 prefix or a Hugging Face repository in place of a manifest."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
+
+import pyarrow as pa
+
+from muster.wire.download import DownloadParams
+from muster.wire.uris import scheme_of
+from muster_workers.data.folders import expanded, is_data, is_s3_prefix, objects_under
+from muster_workers.data.inputs import Inputs
+from muster_workers.data.parquet import table_of
+from muster_workers.data.records import suffix_of
+from muster_workers.failures import BadInput, blame
+from muster_workers.iterators import batched
+from muster_workers.kinds.download.manifest import FAULT, MANIFEST_SUFFIXES, Manifest
+
+_PAGE = 1000
+
+_Entry = tuple[str, str, int | None, str | None]
+"""A file's URL, path, size and mark of its version."""
+
+
+def is_prefix_of_files(uri: str, params: DownloadParams, inputs: Inputs) -> bool:
+    """As opposed to a manifest, or a folder of them. The first thousand names decide."""
+    if scheme_of(uri) != "s3" or expanded(uri) != [uri]:
+        return False
+    if params.patterns or not is_s3_prefix(inputs, uri):
+        return bool(params.patterns)
+    suffixes = Counter(suffix_of(path) for path, _ in islice(objects_under(inputs, uri), _PAGE) if is_data(path))
+    of_manifests = [suffixes[suffix] for suffix in MANIFEST_SUFFIXES]
+    return sum(of_manifests) < suffixes.total() and max(of_manifests) <= suffixes.total() / 2
+
+
+def list_prefix(uri: str, params: DownloadParams, inputs: Inputs) -> Manifest:
+    inputs.check(uri)
+    entries = (
+        (place.uri, path, place.size, place.version.partition(" ")[2].strip('"'))
+        for path, place in objects_under(inputs, uri)
+    )
+    return _listing(entries, "etag", uri, params)
+
+
+def list_repository(uri: str, params: DownloadParams) -> Manifest:
+    import huggingface_hub as hub  # slow to import
+
+    from muster_workers.models.hub import hub_errors_explained
+
+    with blame(BadInput, f"Write {uri:.200} like hf://ORG/NAME or hf://datasets/ORG/NAME"):
+        repo = hub.parse_hf_uri(uri.rstrip("/"))
+    if repo.type not in ("model", "dataset", "space"):
+        raise BadInput(f"{uri} is not a model, a dataset or a space")
+    if params.revision and repo.revision not in (None, params.revision):
+        raise BadInput(f"{uri} names another revision than `revision` does")
+    api, revision, folder = hub.HfApi(), params.revision or repo.revision, repo.path_in_repo
+    with hub_errors_explained(repo.id, revision):
+        commit = api.repo_info(repo.id, revision=revision, repo_type=repo.type).sha
+        tree = api.list_repo_tree(repo.id, recursive=True, revision=commit, repo_type=repo.type)
+        entries = sorted(
+            (
+                hub.hf_hub_url(repo.id, file.path, repo_type=repo.type, revision=commit),
+                file.path,
+                file.size,
+                file.lfs.sha256 if file.lfs else None,
+            )
+            for file in tree
+            if isinstance(file, hub.RepoFile) and (not folder or f"{file.path}/".startswith(f"{folder}/"))
+        )
+    listing = _listing(entries, "sha256", uri, params)
+    listing.revision = commit
+    return listing
+
+
+def hub_access() -> tuple[str, dict[str, str]]:
+    """The operator's hub, and the headers that it needs."""
+    import huggingface_hub as hub
+
+    token = hub.get_token()
+    return hub.HfApi().endpoint, {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _listing(entries: Iterable[_Entry], version_column: str, uri: str, params: DownloadParams) -> Manifest:
+    text = pa.string()
+    schema = pa.schema({"url": text, "path": text, "size": pa.int64(), version_column: text, FAULT: text})
+    rows = ((*entry, None) for entry in _matching(entries, params.patterns or ["*"], uri))
+    return Manifest((table_of(page, schema) for page in batched(rows, _PAGE)), schema.names[:-1], is_listing=True)
+
+
+def _matching(entries: Iterable[_Entry], patterns: list[str], uri: str) -> Iterator[_Entry]:
+    """A pattern that ends in a slash is a folder."""
+    globs, example, found = [each + "*" * each.endswith("/") for each in patterns], "", False
+    for entry in entries:
+        example = entry[1]
+        if any(fnmatchcase(entry[1], glob) for glob in globs):
+            found = True
+            yield entry
+    if not found:
+        raise BadInput(
+            f"None of the files of {uri} (such as {example}) matches {patterns}" if example else f"{uri} has no files"
+        )

@@ -1,0 +1,72 @@
+"""Rows that name an S3 object. boto3 blocks, so each of its calls takes a thread."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from muster_workers.confinement import OutOfBounds
+from muster_workers.data.inputs import Inputs
+from muster_workers.data.remote import S3File
+from muster_workers.failures import BadInput, StorageFailed
+from muster_workers.net.errors import FetchError, check_size, from_exception, not_tried
+from muster_workers.net.ranges import pour
+from muster_workers.net.sinks import Sink
+from muster_workers.net.transfer import BAD_RANGE
+
+T = TypeVar("T")
+
+_THREADS = 32
+
+
+class Objects:
+    """Its coroutines run on the fetcher's loop, and raise `FetchError`."""
+
+    def __init__(self, inputs: Inputs, timeout_s: float | None) -> None:
+        self._inputs = inputs
+        self._timeout_s = timeout_s
+        self._threads = ThreadPoolExecutor(_THREADS, "s3")
+        self._turns = asyncio.Semaphore(_THREADS)
+        self._halted = False
+
+    def halt(self) -> None:
+        self._halted = True
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def fetch(self, uri: str, sink: Sink, most_bytes: int | None) -> None:
+        async with self._turns:
+            chunks = (await self._open(uri)).stream(0)
+            await sink.begin(None)
+            size = 0
+            while chunk := await self._call(lambda: next(chunks, b"")):
+                check_size(size := size + len(chunk), most_bytes)
+                await sink.write(chunk)
+
+    async def fetch_in_ranges(self, uri: str, sink: Sink, most_bytes: int | None) -> None:
+        file = await self._open(uri)
+        before = await self._call(file.facts)
+        check_size(before.size, most_bytes)
+        await sink.begin(before.size)
+        await pour(lambda span: self._call(lambda: [file.read(span)]), 0, before.size, sink)
+        if await self._call(file.facts) != before:
+            raise FetchError(BAD_RANGE, "the file changed while it was being fetched")
+
+    async def _open(self, uri: str) -> S3File:
+        if self._halted:
+            raise not_tried()
+        return await self._call(lambda: self._inputs.s3_file(uri))
+
+    async def _call(self, action: Callable[[], T]) -> T:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                return await asyncio.wrap_future(self._threads.submit(action))
+        except TimeoutError as error:
+            raise from_exception(error) from None
+        except OutOfBounds as error:
+            raise FetchError("out_of_bounds", str(error)) from None
+        except BadInput as error:
+            raise FetchError("s3_not_found", str(error)) from None
+        except StorageFailed as error:
+            raise FetchError("s3_error", str(error)) from None

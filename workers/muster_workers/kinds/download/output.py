@@ -1,0 +1,108 @@
+"""Copies a finished dataset to a place of the user's, and never over another."""
+
+import math
+import re
+import time
+
+from muster.wire.jobs import JobError
+from muster.wire.uris import local_path
+from muster_workers.assignment import Artifacts
+from muster_workers.context import RankContext
+from muster_workers.data import shards
+from muster_workers.data.downloaded import read_index
+from muster_workers.failures import BadInput, PeerLost, as_job_error
+from muster_workers.iterators import mapped
+from muster_workers.storage import Stored, open_storage
+
+_CLAIM = ".muster-filling-"
+_DATASET_NAME = re.compile(rf"\d{{5,}}(\.tar|\.parquet|_stats\.json)|{shards.FILES}|{shards.INDEX}")
+_COPIED_AT_ONCE = 4
+_TRUSTED_FOR_S = 1
+
+
+class Output:
+    """While it is being filled it holds a claim that names the dataset, and once it is whole, `dataset.json`."""
+
+    def __init__(self, uri: str, fingerprint: str, context: RankContext) -> None:
+        context.inputs.check(uri)
+        self.uri = uri
+        self._root = str(local_path(uri) or uri).rstrip("/") or "/"
+        self._storage = open_storage(self._root)
+        self._fingerprint = fingerprint
+        self._claim = _CLAIM + fingerprint
+        self._context = context
+        self._was_newest_at = -math.inf
+
+    def check(self) -> None:
+        """Before any work is done, on rank 0."""
+        if (path := local_path(self._root)) and path.exists() and not path.is_dir():
+            raise BadInput(f"`output` must be a folder, but {path} is a file")
+        self._earlier_dataset(self._storage.children(""))
+        probe = f".muster-probe-{self._context.assignment.job_id}"
+        self._storage.put(probe, b"")
+        self._storage.delete(probe)
+
+    def take(self, index: shards.DatasetIndex) -> JobError | None:
+        """On rank 0, before `fill`. Of two jobs that claim at once, one at least sees the other's claim."""
+        had_claim = self._claim in self._storage.children("")
+        self._check_is_newest()
+        self._storage.put(self._claim, b"")
+        try:
+            names = [name for name in self._storage.children("") if had_claim or name != self._claim]
+            if earlier := self._earlier_dataset(names):
+                self._check_loses_nothing(earlier, index)
+        except BadInput as refusal:
+            if not had_claim:
+                self._storage.delete(self._claim)
+            return as_job_error(refusal)
+        self._storage.delete(shards.INDEX)
+        return None
+
+    def fill(self, artifacts: Artifacts) -> None:
+        """Every rank calls this, and copies a share of rank 0's artifacts."""
+        group = self._context.group
+        files = group.broadcast([each for each in artifacts.items() if each[0] != shards.INDEX])
+        pulled = (files[turn] for turn in group.pull(len(files)))
+        copied = group.gather(sum(mapped(lambda file: self._copy(*file), pulled, _COPIED_AT_ONCE, _COPIED_AT_ONCE - 1)))
+        if group.rank == 0:
+            self._copy(shards.INDEX, artifacts[shards.INDEX])
+            self._storage.delete(self._claim)
+            print(f"Copied {sum(copied) / 1e6:,.1f} MB to {self.uri}")
+
+    def _earlier_dataset(self, names: list[str]) -> shards.DatasetIndex | None:
+        """Raises unless the place is free, or holds this very dataset."""
+        earlier = read_index(self._context.inputs, self._root) if shards.INDEX in names else None
+        if any(name.startswith(_CLAIM) and name != self._claim for name in names):
+            raise self._refusal("is being filled with another dataset, or holds a part of one")
+        if earlier and earlier.fingerprint != self._fingerprint:
+            raise self._refusal("holds a dataset from another manifest, or with other params")
+        if not earlier and self._claim not in names and (taken := next(filter(_DATASET_NAME.fullmatch, names), None)):
+            raise self._refusal(f"holds {taken}, which is not from this download")
+        return earlier
+
+    def _check_loses_nothing(self, earlier: shards.DatasetIndex, index: shards.DatasetIndex) -> None:
+        for old, new in zip(earlier.shards, index.shards, strict=False):
+            if new.succeeded < old.succeeded:
+                raise self._refusal(
+                    f"holds this dataset with {old.succeeded:,} files in shard {old.name}, "
+                    f"where this job got {new.succeeded:,}"
+                )
+
+    def _refusal(self, what: str) -> BadInput:
+        return BadInput(f"{self._root} {what}; choose another `output`, or empty that one")
+
+    def _copy(self, name: str, stored: Stored) -> int:
+        self._context.inputs.check(f"{self._root}/{name}")  # a link in the folder may lead elsewhere
+        with self._storage.write(name) as upload:
+            for chunk in self._context.storage.verified_stream(stored):
+                upload.write(chunk)
+                self._context.meter.beat()
+            self._check_is_newest()
+        return stored.size
+
+    def _check_is_newest(self) -> None:
+        """An attempt that has lost its lease must not write over what its successor did."""
+        if (now := time.monotonic()) > self._was_newest_at + _TRUSTED_FOR_S:
+            if self._context.is_superseded():
+                raise PeerLost("A later attempt has taken the job over")
+            self._was_newest_at = now

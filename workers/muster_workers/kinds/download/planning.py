@@ -1,0 +1,63 @@
+"""Turns a download's source into shards of rows."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+
+import pyarrow as pa
+
+from muster.wire.download import DownloadParams
+from muster.wire.redaction import redact_uri
+from muster_workers.data import shards
+from muster_workers.data.inputs import Inputs
+from muster_workers.failures import BadInput
+from muster_workers.kinds.download.listings import is_prefix_of_files, list_prefix, list_repository
+from muster_workers.kinds.download.manifest import Manifest, in_shards, inline_manifest, read_manifest
+from muster_workers.kinds.download.names import with_file_names
+from muster_workers.kinds.plans import Plan, Unit
+
+_MOST_WARNINGS = 20
+
+
+class DownloadPlan(Plan):
+    """A unit is a shard."""
+
+    columns: list[str]
+    """Those that each sample carries."""
+    is_listing: bool
+    revision: str | None
+    warnings: list[str]
+
+    def fingerprint(self, params: DownloadParams) -> str:
+        """The same for two jobs that would make the same dataset, wherever their manifests lie."""
+        rows = "".join(unit.input_sha256 for unit in self.units)
+        shape = params.model_dump_json(include={"format", "shard_size", "content", "resize"})
+        return hashlib.sha256((rows + shape).encode()).hexdigest()
+
+
+def plan_download(
+    params: DownloadParams, inputs: Inputs, cut: Callable[[Iterable[pa.Table]], list[Unit]]
+) -> DownloadPlan:
+    manifest = _manifest(params, inputs)
+    tables = in_shards(manifest.tables, params.shard_size)
+    if params.format == "files":
+        extension = params.resize.format if params.resize else None
+        tables = with_file_names(tables, params.shard_size, is_listing=manifest.is_listing, extension=extension)
+    if not (units := cut(tables)):
+        raise BadInput(f"{redact_uri(params.manifest or 'The manifest')} has no rows")
+    return DownloadPlan(
+        units=units,
+        columns=[name for name in manifest.columns if name not in shards.OWN_COLUMNS],
+        is_listing=manifest.is_listing,
+        revision=manifest.revision,
+        warnings=manifest.warnings[:_MOST_WARNINGS],
+    )
+
+
+def _manifest(params: DownloadParams, inputs: Inputs) -> Manifest:
+    if params.manifest is None:
+        return inline_manifest(params.urls or [])
+    if params.is_from_hub:
+        return list_repository(params.manifest, params)
+    if is_prefix_of_files(params.manifest, params, inputs):
+        return list_prefix(params.manifest, params, inputs)
+    return read_manifest(params.manifest, params, inputs)

@@ -1,0 +1,92 @@
+"""A shard's account of its rows: the Parquet file's columns, the statistics, and the counts for the result."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from muster.wire.redaction import redact_uri
+from muster_workers.data import shards
+from muster_workers.kinds.commits import Partial
+from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
+from muster_workers.kinds.download.pictures import NOT_IMAGE
+from muster_workers.net.errors import NOT_TRIED
+
+LEFT_FOR_LATER = "large"
+"""The status of a large file's row, in a draft."""
+
+
+class ShardCounts(Partial):
+    rows: int
+    bytes: int
+    errors: dict[str, int]
+    examples: dict[str, str]
+    """A message for each error class."""
+    large: dict[int, int]
+    """The size of each row that is left for later, by its place. While there are any, the shard is a draft."""
+
+    @property
+    def not_tried(self) -> int:
+        return self.errors.get(NOT_TRIED, 0)
+
+    @property
+    def failed(self) -> int:
+        return sum(self.errors.values()) - self.not_tried
+
+    @property
+    def succeeded(self) -> int:
+        return self.rows - sum(self.errors.values()) - len(self.large)
+
+
+def record_of(row: Row, key: str, outcome: Outcome, own_columns: Mapping[str, pa.DataType]) -> Row:
+    record = row | dict.fromkeys(own_columns) | {"key": key}
+    if isinstance(outcome, Payload):
+        record.update(outcome.image_columns, status=shards.SUCCESS, sha256=outcome.sha256)
+        record.update(payload_name=row.get("payload_name"), payload_bytes=outcome.size)
+    elif isinstance(outcome, Large):
+        record.update(status=LEFT_FOR_LATER, payload_bytes=outcome.size)
+    else:
+        status = shards.FAILED_TO_RESIZE if outcome.error_class == NOT_IMAGE else shards.FAILED_TO_DOWNLOAD
+        message = outcome.message.encode(errors="replace").decode()
+        record.update(status=status, error_class=outcome.error_class, error_message=message)
+    return record
+
+
+def table_of_records(rows: pa.Table, records: Sequence[Row], own_columns: Mapping[str, pa.DataType]) -> pa.Table:
+    carried = {name: rows[name] for name in rows.column_names if name not in own_columns}
+    return pa.table(
+        carried | {name: pa.array([each[name] for each in records], type) for name, type in own_columns.items()}
+    )
+
+
+def counts_of(records: Sequence[Row]) -> ShardCounts:
+    failed = [record for record in records if record["error_class"]]
+    return ShardCounts(
+        rows=len(records),
+        bytes=sum(record["payload_bytes"] for record in records if record["status"] == shards.SUCCESS),
+        errors=Counter(record["error_class"] for record in failed),
+        examples={each["error_class"]: _example(each) for each in reversed(failed)},
+        large={place: each["payload_bytes"] for place, each in enumerate(records) if each["status"] == LEFT_FOR_LATER},
+    )
+
+
+def _example(record: Row) -> str:
+    return f"{record['error_message']} ({redact_uri(record['url']):.200})".removesuffix(" ()")
+
+
+def statistics_of(counts: ShardCounts, started: float) -> bytes:
+    ended, not_images = time.time(), counts.errors.get(NOT_IMAGE, 0)
+    statistics = {
+        "format_version": 1,
+        "count": counts.rows,
+        "successes": counts.succeeded,
+        "failed_to_download": counts.rows - counts.succeeded - not_images,
+        "failed_to_resize": not_images,
+        "duration": ended - started,
+        "start_time": started,
+        "end_time": ended,
+        "status_dict": {shards.SUCCESS: counts.succeeded} | counts.errors,
+    }
+    return json.dumps(statistics, indent=2).encode()

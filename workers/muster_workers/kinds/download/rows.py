@@ -1,0 +1,114 @@
+"""Fetches a shard's rows, all at once."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from muster.wire import limits
+from muster.wire.download import DownloadParams
+from muster_workers.context import RankContext
+from muster_workers.kinds.download.manifest import FAULT
+from muster_workers.kinds.download.names import extension_of
+from muster_workers.kinds.download.objects import Objects
+from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
+from muster_workers.kinds.download.pictures import examine
+from muster_workers.kinds.download.spool import Spool, Spooled
+from muster_workers.net.errors import FetchError, check_size
+from muster_workers.net.fetcher import Fetcher
+from muster_workers.net.ranges import fetch_in_ranges
+from muster_workers.net.sinks import Sink
+
+_BEGUN_AT_ONCE = 10_000
+
+
+class RowFetcher:
+    def __init__(self, params: DownloadParams, context: RankContext, fetcher: Fetcher) -> None:
+        self.fetcher = fetcher
+        self._params = params
+        self._meter = context.meter
+        self._objects = Objects(context.inputs, params.request_timeout_s)
+        self._decoders = ThreadPoolExecutor(torch.get_num_threads(), "images")
+        self.holds_files_whole = params.wants_images or params.format == "parquet"
+        self._most_bytes = params.max_bytes
+        if self.holds_files_whole:
+            self._most_bytes = min(params.max_bytes or limits.SAMPLE_BYTES, limits.SAMPLE_BYTES)
+
+    def halt(self) -> None:
+        """Rows that have not begun end as `not_tried`."""
+        self.fetcher.halt()
+        self._objects.halt()
+
+    def close(self) -> None:
+        self.fetcher.close()
+        self._objects.close()
+        self._decoders.shutdown(cancel_futures=True)
+
+    def fetch_all(
+        self,
+        rows: Mapping[int, Row],
+        spool: Spool,
+        on_outcome: Callable[[int, Outcome], None],
+        *,
+        large_bytes: int | None,
+        is_listing: bool,
+    ) -> None:
+        """`on_outcome` is called on the fetcher's thread, with the row's key in `rows`."""
+
+        async def fetch(place: int, turns: asyncio.Semaphore) -> None:
+            sink = Spooled(spool, rows[place], large_bytes, self._meter)
+            try:
+                on_outcome(place, await self._fetch(rows[place], sink, is_listing))
+            except (FetchError, Large) as outcome:
+                sink.clear()
+                outcome.__context__ = None
+                on_outcome(place, outcome.with_traceback(None))
+            turns.release()
+
+        async def fetch_each() -> None:
+            turns = asyncio.Semaphore(_BEGUN_AT_ONCE)
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    for place in rows:
+                        await turns.acquire()
+                        tasks.create_task(fetch(place, turns))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+
+        self.fetcher.run(fetch_each())
+
+    async def fetch_large(self, url: str, sink: Sink, *, has_checksum: bool) -> str:
+        """Gives the file's extension."""
+        if _is_s3(url):
+            await self._objects.fetch_in_ranges(url, sink, self._most_bytes)
+            return extension_of(url, "")
+        served = await fetch_in_ranges(self.fetcher, url, sink, self._most_bytes, has_checksum=has_checksum)
+        return extension_of(url, served.content_type)
+
+    async def _fetch(self, row: Row, sink: Spooled, is_listing: bool) -> Payload:
+        url, content_type = row["url"], ""
+        if row[FAULT]:
+            raise FetchError("bad_row", row[FAULT])
+        if len(url) > limits.URL_CHARACTERS:
+            raise FetchError("bad_url", f"it has over {limits.URL_CHARACTERS:,} characters")
+        if is_listing:  # so that no request is wasted on a large file
+            check_size(row["size"], self._most_bytes)
+            await sink.begin(row["size"])
+        if _is_s3(url):
+            await self._objects.fetch(url, sink, self._most_bytes)
+        else:
+            content_type = (await self.fetcher.fetch(url, sink, self._most_bytes)).content_type
+        sink.verify()
+        if not self._params.wants_images:
+            return Payload(sink.size, sink.sha256, extension_of(url, content_type), sink.chunks)
+        picture = await asyncio.wrap_future(
+            self._decoders.submit(lambda: examine(b"".join(sink.chunks()), self._params.resize))
+        )
+        if picture.resized is not None:
+            sink.replace_with(picture.resized)
+        return Payload(sink.size, sink.sha256, picture.extension, sink.chunks, picture.columns)
+
+
+def _is_s3(url: str) -> bool:
+    return url[:5].lower() == "s3://"

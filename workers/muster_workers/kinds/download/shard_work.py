@@ -1,0 +1,247 @@
+"""One rank's share of a download, in three rounds that all ranks go through together.
+
+1. Shards. One that meets a large file leaves it for later, and is stored as a draft.
+2. Large files, each a unit of its own.
+3. Drafts, which are put together with their large files.
+"""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from functools import lru_cache, partial
+from typing import TypeVar
+
+import pyarrow as pa
+
+from muster.wire.download import DownloadParams
+from muster_workers.context import RankContext
+from muster_workers.data import shards
+from muster_workers.data.json_types import rows_in
+from muster_workers.failures import BadInput, blame
+from muster_workers.kinds.commits import Commits, Finished
+from muster_workers.kinds.download import records
+from muster_workers.kinds.download.formats import FORMATS
+from muster_workers.kinds.download.large import LargeFile, store_large_file
+from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
+from muster_workers.kinds.download.overlap import overlapped
+from muster_workers.kinds.download.planning import DownloadPlan
+from muster_workers.kinds.download.records import ShardCounts
+from muster_workers.kinds.download.rows import RowFetcher
+from muster_workers.kinds.download.spool import MEMORY_BYTES, Room, Spool
+from muster_workers.kinds.download.tally import Tally
+from muster_workers.kinds.plans import Unit
+from muster_workers.net.errors import NOT_TRIED, FetchError
+from muster_workers.storage import Missing, layout
+
+T = TypeVar("T")
+Shard = Finished[ShardCounts]
+
+# A large file costs a second request, and in a tar a second write. Many shards spread over ranks without that.
+_LARGE_BYTES = 8 * 2**20
+_LARGE_BYTES_AMONG_MANY = 64 * 2**20
+_MANY_SHARDS = 64
+
+# How far a rank may go on while a slow host keeps its earlier shards open.
+_OPEN_SHARDS = 32
+_OPEN_ROWS = 20_000
+_SPOOLED_BYTES = 2**31
+_OPEN_LARGE_FILES = 3
+
+
+class ShardWork:
+    def __init__(
+        self,
+        params: DownloadParams,
+        context: RankContext,
+        plan: DownloadPlan,
+        rows_of: Callable[[Unit], pa.Table],
+        fetcher: RowFetcher,
+    ) -> None:
+        self._params = params
+        self._context = context
+        self._plan = plan
+        self._rows_of = rows_of
+        self._fetcher = fetcher
+        self._commits = Commits(context, plan, "files")
+        self._tally = Tally(context.group.board, params.max_failure_rate, plan.rows, params.shard_size, fetcher.halt)
+        self._room = Room()
+        self._open_rows: dict[int, int] = {}
+        self._own_columns = shards.OWN_COLUMNS | (shards.IMAGE_COLUMNS if params.wants_images else {})
+        self._large_bytes: int | None = _LARGE_BYTES if len(plan.units) < _MANY_SHARDS else _LARGE_BYTES_AMONG_MANY
+        if fetcher.holds_files_whole:
+            self._large_bytes = None
+
+    def run(self) -> dict[int, Shard]:
+        """On rank 0, every shard that was written, in order."""
+        group = self._context.group
+        written = group.merge(self._overlapped(self._fetch_shard, self._pull_shards(), _OPEN_SHARDS, self._has_room))
+        drafts = group.broadcast({number: shard for number, shard in written.items() if shard.partial.large})
+        if not drafts:
+            return written
+        large, numbers = self._fetch_large_files(drafts), list(drafts)
+        pulled = (numbers[turn] for turn in group.pull(len(numbers)))
+        return written | group.merge({number: self._complete(number, drafts[number], large) for number in pulled})
+
+    def _overlapped(
+        self, work: Callable[[int], T], numbers: Iterator[int], most: int, wants_more: Callable[[bool], bool]
+    ) -> dict[int, T]:
+        def on_tick() -> None:
+            self._tally.share()
+            if self._fetcher.fetcher.errands:  # a host may ask for a long pause, and each has a limit of its own
+                self._context.meter.beat()
+
+        return overlapped(work, numbers, most=most, wants_more=wants_more, on_tick=on_tick, abort=self._fetcher.close)
+
+    def _pull_shards(self) -> Iterator[int]:
+        """In a shuffled order, which spreads the load over hosts and lets the tally judge early."""
+        order = random.Random(0).sample(self._plan.units, len(self._plan.units))
+        for turn in self._context.group.pull(len(order)):
+            if self._tally.has_stopped:
+                return
+            self._tally.begin(order[turn].size)
+            self._open_rows[order[turn].number] = order[turn].size
+            yield order[turn].number
+
+    def _has_room(self, is_idle: bool) -> bool:
+        open_rows, spooled = sum(list(self._open_rows.values())), self._room.in_memory + self._room.on_disk
+        if is_idle:
+            return open_rows < _OPEN_ROWS and spooled < _SPOOLED_BYTES
+        return open_rows <= self._params.connections / 2 and spooled < MEMORY_BYTES
+
+    def _fetch_shard(self, number: int) -> Shard:
+        unit, found, shard = self._plan.units[number], self._commits.find(number, ShardCounts), None
+        if found and _stands(found) and (shard := self._commits.adopt(number, found)):
+            self._context.meter.skip(unit.size - len(shard.partial.large))
+            self._tally.fail(shard.partial.failed)
+            self._commits.log(number, unit.size, reused=True)
+        elif found and not _stands(found):
+            with suppress(Missing):  # the earlier job was deleted just now
+                shard = self._fetch_rows(unit, found)
+        shard = shard or self._fetch_rows(unit, None)
+        del self._open_rows[number]
+        return shard
+
+    def _fetch_rows(self, unit: Unit, earlier: Shard | None) -> Shard:
+        """Only those that `earlier` lacks."""
+        started, table, meter = time.time(), self._rows_of(unit), self._context.meter
+        rows = _parsed(table)
+        outcomes = {
+            place: outcome
+            for place, outcome in (self._outcomes_in(unit, earlier) if earlier else {}).items()
+            if not isinstance(outcome, FetchError)
+            or (not (earlier and earlier.inherited) and outcome.error_class != NOT_TRIED)
+        }
+        meter.skip(sum(not isinstance(outcome, Large) for outcome in outcomes.values()))
+        self._tally.fail(sum(isinstance(outcome, FetchError) for outcome in outcomes.values()))
+        wanted = {place: row for place, row in enumerate(rows) if place not in outcomes}
+        self._open_rows[unit.number] = len(wanted)
+
+        def note(place: int, outcome: Outcome) -> None:
+            outcomes[place] = outcome
+            self._open_rows[unit.number] -= 1
+            self._count(outcome)
+
+        with closing(Spool(self._room)) as spool:
+            self._fetcher.fetch_all(
+                wanted, spool, note, large_bytes=self._large_bytes, is_listing=self._plan.is_listing
+            )
+            return self._write(unit, table, rows, outcomes, started)
+
+    def _count(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Payload):
+            self._context.meter.advance(1)
+        elif isinstance(outcome, FetchError) and outcome.error_class != NOT_TRIED:
+            self._context.meter.advance(1)
+            self._tally.fail(1)
+
+    def _fetch_large_files(self, drafts: Mapping[int, Shard]) -> dict[tuple[int, int], LargeFile]:
+        """By shard and place, on every rank. Within a shard the largest go first, so that ranks end together."""
+        group = self._context.group
+        files = sorted(
+            (number, -size, place) for number, draft in drafts.items() for place, size in draft.partial.large.items()
+        )
+        self._context.meter.bytes_due = -sum(size for _, size, _ in files) if group.rank == 0 else 0
+        rows_of = lru_cache(2)(lambda number: _parsed(self._rows_of(self._plan.units[number])))
+
+        def fetch(turn: int) -> LargeFile:
+            number, size, place = files[turn]
+            return self._fetch_large_file(number, place, -size, rows_of(number)[place])
+
+        mine = self._overlapped(fetch, group.pull(len(files)), _OPEN_LARGE_FILES, lambda is_idle: is_idle)
+        return {(files[turn][0], files[turn][2]): file for turn, file in group.broadcast(group.merge(mine)).items()}
+
+    def _fetch_large_file(self, number: int, place: int, size: int, row: Row) -> LargeFile:
+        context, name = self._context, f"{number}-{place}"
+        key = context.artifact_key(row["payload_name"]) if "payload_name" in row else self._draft_key(number, name)
+        if (found := self._commits.find(name, LargeFile)) and (stored := found.partial.stored):
+            with suppress(Missing):
+                if found.inherited:
+                    context.storage.copy(stored.key, key)
+                    found.partial.stored = stored.model_copy(update={"key": key})
+                    self._commits.put(name, found.partial, {})
+                context.meter.skip(1)
+                context.meter.bytes_due -= size
+                return found.partial
+        file = store_large_file(row, key, size, self._fetcher, context)
+        self._count(file.outcome(context.storage))
+        return self._commits.put(name, file, {}).partial if file.stored else file
+
+    def _complete(self, number: int, draft: Shard, large: Mapping[tuple[int, int], LargeFile]) -> Shard:
+        context, unit = self._context, self._plan.units[number]
+        started, table, outcomes = time.time(), self._rows_of(unit), self._outcomes_in(unit, draft)
+        outcomes |= {place: large[number, place].outcome(context.storage) for place in draft.partial.large}
+        shard = self._write(unit, table, _parsed(table), outcomes, started)
+        if not context.is_superseded():
+            context.storage.delete_folder(layout.drafts_folder(context.assignment.job_id, number))
+        return shard
+
+    def _outcomes_in(self, unit: Unit, shard: Shard) -> dict[int, Outcome]:
+        name = shards.shard_name(unit.number)
+        files = FORMATS[self._params.format](self._context, name, shard.artifacts, self._context.artifact_key)
+        outcomes: dict[int, Outcome] = {}
+        for place, record in enumerate(files.read_table(list(self._own_columns)).to_pylist()):
+            if record["status"] == shards.SUCCESS:
+                outcomes[place] = files.payload_of(place, record)
+            elif record["status"] == records.LEFT_FOR_LATER:
+                outcomes[place] = Large(record["payload_bytes"])
+            else:
+                outcomes[place] = FetchError(record["error_class"], record["error_message"])
+        return outcomes
+
+    def _write(
+        self, unit: Unit, table: pa.Table, rows: list[Row], outcomes: Mapping[int, Outcome], started: float
+    ) -> Shard:
+        name, is_draft = shards.shard_name(unit.number), any(isinstance(each, Large) for each in outcomes.values())
+        key_of = partial(self._draft_key, unit.number) if is_draft else self._context.artifact_key
+        files, samples = FORMATS[self._params.format](self._context, name, {}, key_of), []
+        for place, row in enumerate(rows):
+            key, outcome = shards.sample_key(unit.number, place, self._params.shard_size), outcomes[place]
+            record = records.record_of(row, key, outcome, self._own_columns)
+            samples.append((record, outcome if isinstance(outcome, Payload) else None))
+        files.write_payloads(samples)
+        written = [record for record, _ in samples]
+        files.write_table(records.table_of_records(table, written, self._own_columns), samples)
+        counts = records.counts_of(written)
+        if not is_draft:
+            with files.writing(f"{name}_stats.json") as upload:
+                upload.write(records.statistics_of(counts, started))
+        shard = self._commits.put(unit.number, counts, files.artifacts)
+        if not is_draft:
+            self._commits.log(unit.number, unit.size, reused=False)
+        return shard
+
+    def _draft_key(self, number: int, name: str) -> str:
+        assignment = self._context.assignment
+        return f"{layout.drafts_folder(assignment.job_id, number)}/{assignment.attempt}/{name}"
+
+
+def _stands(shard: Shard) -> bool:
+    """A retry fetches every failed row again. A later attempt of the same job fetches only those that had no turn."""
+    counts = shard.partial
+    return counts.succeeded == counts.rows if shard.inherited else not counts.not_tried
+
+
+def _parsed(table: pa.Table) -> list[Row]:
+    with blame(BadInput, "A column of the manifest cannot be read"):
+        return rows_in(table)

@@ -1,0 +1,118 @@
+"""Where files wait, in whatever order they arrive, until their shard is written."""
+
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import IO
+
+from muster_workers.failures import on_temporary_disk
+from muster_workers.kinds.download.outcomes import Checksums, Large, Row
+from muster_workers.meter import Meter
+
+MEMORY_BYTES = 112 * 2**20
+
+
+class Room:
+    """What all of a rank's spools hold."""
+
+    def __init__(self) -> None:
+        self.in_memory = 0
+        self.on_disk = 0
+        self._lock = threading.Lock()
+
+    def note(self, in_memory: int, on_disk: int) -> None:
+        with self._lock:
+            self.in_memory += in_memory
+            self.on_disk += on_disk
+
+
+class Spool:
+    """One shard's. It keeps bytes in memory while the rank has room, and then in one temporary file."""
+
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._file: IO[bytes] | None = None
+        self._in_memory = self._on_disk = 0
+
+    def close(self) -> None:
+        self._room.note(-self._in_memory, -self._on_disk)
+        if self._file:
+            self._file.close()
+
+    def keep(self, chunk: bytes) -> bytes | range:
+        if self._room.in_memory < MEMORY_BYTES:
+            self._in_memory += len(chunk)
+            self._room.note(len(chunk), 0)
+            return chunk
+        with on_temporary_disk():
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(chunk)
+            self._file.flush()
+        self._on_disk += len(chunk)
+        self._room.note(0, len(chunk))
+        return range(self._on_disk - len(chunk), self._on_disk)
+
+    def drop(self, parts: list[bytes | range]) -> None:
+        freed = sum(len(part) for part in parts if isinstance(part, bytes))
+        self._in_memory -= freed
+        self._room.note(-freed, 0)
+
+    def read(self, part: bytes | range) -> bytes:
+        if isinstance(part, bytes):
+            return part
+        assert self._file is not None
+        with on_temporary_disk():
+            return os.pread(self._file.fileno(), len(part), part.start)
+
+
+class Spooled:
+    """The sink for one row's file. Past `large_bytes` it raises `Large`."""
+
+    __slots__ = ("_checksums", "_digest", "_large_bytes", "_meter", "_parts", "_row", "_spool", "size")
+
+    def __init__(self, spool: Spool, row: Row, large_bytes: int | None, meter: Meter) -> None:
+        self._spool = spool
+        self._row = row
+        self._large_bytes = large_bytes
+        self._meter = meter
+        self._parts: list[bytes | range] = []
+
+    async def begin(self, size: int | None) -> None:
+        self.clear()
+        self._check_size(size or 0)
+
+    async def write(self, chunk: bytes) -> None:
+        self._check_size(self.size + len(chunk))
+        self._checksums.update(chunk)
+        self._meter.bytes += len(chunk)
+        self._keep(chunk)
+
+    def verify(self) -> None:
+        self._checksums.verify(self.sha256)
+
+    def replace_with(self, data: bytes) -> None:
+        self.clear()
+        self._keep(data)
+
+    def clear(self) -> None:
+        if self._parts:
+            self._spool.drop(self._parts)
+        self._parts, self.size, self._digest, self._checksums = [], 0, hashlib.sha256(), Checksums(self._row)
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+    def chunks(self) -> Iterator[bytes]:
+        return map(self._spool.read, self._parts)
+
+    def _keep(self, chunk: bytes) -> None:
+        self._digest.update(chunk)
+        self._parts.append(self._spool.keep(chunk))
+        self.size += len(chunk)
+
+    def _check_size(self, size: int) -> None:
+        if self._large_bytes is not None and size > self._large_bytes:
+            raise Large(size)

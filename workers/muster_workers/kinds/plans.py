@@ -1,0 +1,92 @@
+"""A job's input, cut once into units that never depend on the number of ranks."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Generic, Literal, TypeVar
+
+import pyarrow as pa
+from pydantic import BaseModel
+
+from muster_workers.data.parquet import from_parquet, to_parquet
+from muster_workers.iterators import mapped
+from muster_workers.kinds.base import Kind, P
+from muster_workers.storage import Missing, layout
+
+_STORING_THREADS = 4
+
+
+class Unit(BaseModel):
+    number: int
+    size: int
+    input_sha256: str
+
+
+class Plan(BaseModel):
+    """Everything that decides the result, beside the params."""
+
+    format_version: Literal[1] = 1
+    units: list[Unit]
+
+    @property
+    def rows(self) -> int:
+        return sum(unit.size for unit in self.units)
+
+    def sha256(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+
+PlanT = TypeVar("PlanT", bound=Plan)
+
+
+class PlannedKind(Kind[P], Generic[P, PlanT]):
+    plan_type: type[PlanT]
+
+    @abstractmethod
+    def plan(self) -> PlanT:
+        """Pin whatever may change, and `cut` the input into units. Runs once a job, on rank 0."""
+
+    def survey(self) -> None:
+        """Runs on every rank just before `plan`, for any reading that rank 0 should not do alone."""
+
+    def cut(self, chunks: Iterable[pa.Table]) -> list[Unit]:
+        """Store each chunk of rows as a unit, so that a rank reads only its own and the source may change."""
+
+        def store(chunk: pa.Table) -> tuple[int, str]:
+            data = to_parquet(chunk)
+            sha256 = hashlib.sha256(data).hexdigest()
+            self.context.storage.put(layout.unit_input_key(self._job_id, sha256), data)
+            self.context.meter.beat()
+            return len(chunk), sha256
+
+        stored = enumerate(mapped(store, chunks, _STORING_THREADS))
+        return [Unit(number=number, size=size, input_sha256=sha256) for number, (size, sha256) in stored]
+
+    def rows_of(self, unit: Unit) -> pa.Table:
+        return from_parquet(self.context.storage.get(layout.unit_input_key(self._job_id, unit.input_sha256)))
+
+    def agreed_plan(self) -> PlanT:
+        """Every rank calls this, and gets the same."""
+        group = self.context.group
+        leads = group.rank == 0
+        plan: PlanT | None = group.broadcast(self._stored_plan() if leads else None)
+        if plan is not None:
+            return plan
+        self.survey()
+        return group.broadcast(self._new_plan() if leads else None)
+
+    @property
+    def _job_id(self) -> str:
+        return self.context.assignment.job_id
+
+    def _stored_plan(self) -> PlanT | None:
+        try:
+            return self.plan_type.model_validate_json(self.context.storage.get(layout.plan_key(self._job_id)))
+        except Missing:
+            return None
+
+    def _new_plan(self) -> PlanT:
+        """A retry plans anew too. If its input has changed, so has the hash, and nothing is reused."""
+        plan = self.plan()
+        self.context.storage.put(layout.plan_key(self._job_id), plan.model_dump_json().encode())
+        return plan

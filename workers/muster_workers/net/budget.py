@@ -1,0 +1,106 @@
+"""A host's budget of requests, which all ranks draw on."""
+
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable
+
+from muster_workers.collectives.board import Board
+from muster_workers.net.errors import FetchError
+from muster_workers.net.pace import Pace
+
+# Requests a second.
+_FIRST_RATE = 64  # what a host is taken to bear, if it has not shown that it bears more
+# How far a row's first refusal can slow a host, since it may have nothing to do with load. Each further one halves it.
+_LEAST_RATES = {"http_429": 2, "http_503": 8}
+_SLOWEST_RATE = 0.5
+
+_NEWS_EVERY_S = 0.2
+
+
+class SlowedHosts:
+    """Tells each rank of the hosts that have refused another, so that the rest need no round trip for a turn."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._names: set[str] = set()
+        self._heard = 0
+        self._asked_at = -math.inf
+
+    def __contains__(self, host: str) -> bool:
+        if time.monotonic() > self._asked_at + _NEWS_EVERY_S:
+            self._asked_at, told = time.monotonic(), self._board.add("slowed hosts")
+            while self._heard < told and (name := self._board.read(f"slowed hosts/{self._heard + 1}")):
+                self._names.add(name)
+                self._heard += 1
+        return host in self._names
+
+    def add(self, host: str) -> None:
+        if host not in self._names:
+            self._names.add(host)
+            self._board.update(f"slowed hosts/{self._board.add('slowed hosts', 1)}", lambda _: host)
+
+    def discard(self, host: str) -> None:
+        self._names.discard(host)
+
+
+class Budget:
+    def __init__(self, host: str, most_rate: float, board: Board, slowed: SlowedHosts) -> None:
+        self.most_rate = most_rate
+        self._host = host
+        self._board = board
+        self._slowed = slowed
+        self._second = self._accepted_now = self._accepted_before = 0
+        self._waiting_is_futile = False
+        """A row was refused at every try, and none has got through by waiting since."""
+
+    async def turn(self, sleep: Callable[[float], Awaitable[bool]]) -> float:
+        """Wait until a request may go, and give the rate at which it does. `sleep` says if it slept in full."""
+        while self.most_rate < math.inf or self._host in self._slowed:
+            pace = self._change(lambda pace: pace.with_turn(time.time(), self.most_rate))
+            if pace.rate == math.inf:
+                self._slowed.discard(self._host)
+            if (wait_s := pace.latest_turn - time.time()) > 0:
+                if not await sleep(wait_s):
+                    break
+                if _parsed(self._board.read(f"pace/{self._host}")).paused_until > time.time():
+                    continue
+            return min(pace.rate, self.most_rate)
+        return math.inf
+
+    def note_accepted(self, *, after_refusal: bool) -> None:
+        self._accepted_lately()
+        self._accepted_now += 1
+        self._waiting_is_futile &= not after_refusal
+
+    def note_refused(self, error: FetchError, sent_at_rate: float, refusals: int) -> None:
+        """`refusals` counts those of this row."""
+        accepted, pause_s = self._accepted_lately(), error.retry_after_s
+        least_rate = max(_LEAST_RATES[error.error_class] * 0.5 ** (refusals - 1), _SLOWEST_RATE)
+        if self._waiting_is_futile:
+            if accepted:  # so it is these rows that the host refuses, not our pace
+                return
+            least_rate, pause_s = _FIRST_RATE, 0
+        borne = min(sent_at_rate, max(accepted * self._board.ranks, _FIRST_RATE))
+        self._change(lambda pace: pace.after_refusal(time.time(), borne, least_rate, pause_s))
+        self._slowed.add(self._host)
+
+    def note_given_up(self) -> None:
+        """Without this, rows that are always refused would bring the whole job to a crawl."""
+        self._waiting_is_futile = True
+        self._change(lambda pace: pace.at_least(time.time(), _FIRST_RATE))
+        self._slowed.add(self._host)
+
+    def _accepted_lately(self) -> int:
+        """About as many as in the last second, on this rank."""
+        if (second := int(time.monotonic())) != self._second:
+            self._accepted_before = self._accepted_now if second == self._second + 1 else 0
+            self._second, self._accepted_now = second, 0
+        return max(self._accepted_before, self._accepted_now)
+
+    def _change(self, change: Callable[[Pace], Pace]) -> Pace:
+        return _parsed(self._board.update(f"pace/{self._host}", lambda text: json.dumps(change(_parsed(text)))))
+
+
+def _parsed(text: str) -> Pace:
+    return Pace(*json.loads(text)) if text else Pace()

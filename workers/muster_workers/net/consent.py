@@ -1,0 +1,67 @@
+"""The ways in which a site says that it does not want its files taken."""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import replace
+from typing import Any
+
+from cachetools import TTLCache
+from protego import Protego
+from yarl import URL
+
+from muster_workers.net.errors import NOT_TRIED, FetchError
+from muster_workers.net.routes import ROBOT_NAME
+
+_OPTED_OUT = "opted_out"
+_WITH_A_VALUE = ("max-image-preview", "max-snippet", "max-video-preview", "unavailable_after")
+_PARSED_BYTES = 500 * 2**10  # as RFC 9309 allows
+_LONGEST_CRAWL_DELAY_S = 300
+
+
+def check_robots_tags(headers: Iterable[str], honoured: frozenset[str]) -> None:
+    """In an `X-Robots-Tag`, a robot's name and a colon limit what follows to that robot."""
+    for header in headers:
+        is_for_us = True
+        for part in header.lower().split(","):
+            robot, colon, rest = (word.strip() for word in part.partition(":"))
+            if colon and robot not in _WITH_A_VALUE:
+                is_for_us, part = robot in (ROBOT_NAME, "*"), rest
+            if is_for_us and (found := honoured.intersection(part.split())):
+                raise FetchError(_OPTED_OUT, f"the reply has X-Robots-Tag: {min(found)} (see `opt_out_tags`)")
+
+
+class RobotsTxt:
+    """Each site's robots.txt, fetched once. Made and used on one event loop."""
+
+    def __init__(self, fetch: Callable[[str], Coroutine[Any, Any, bytes]]) -> None:
+        self._fetch = fetch
+        self._rules: TTLCache[str, asyncio.Task[Protego | FetchError]] = TTLCache(10_000, ttl=24 * 3600)
+
+    async def allowed_rate(self, url: URL) -> float:
+        """The requests a second that `Crawl-delay` allows. Raises `FetchError` if the URL may not be fetched."""
+        site = str(url.origin())
+        if (pending := self._rules.get(site)) is None:
+            pending = self._rules[site] = asyncio.create_task(self._read(site))
+        rules = await asyncio.shield(pending)
+        if isinstance(rules, FetchError):
+            raise replace(rules, final=True)
+        if not rules.can_fetch(str(url), ROBOT_NAME):
+            raise FetchError(_OPTED_OUT, "robots.txt disallows it")
+        delay_s = rules.crawl_delay(ROBOT_NAME) or 0
+        return 1 / min(delay_s, _LONGEST_CRAWL_DELAY_S) if delay_s > 0 else math.inf
+
+    async def _read(self, site: str) -> Protego | FetchError:
+        """As RFC 9309 has it, a site without the file allows everything, and one that cannot say allows nothing."""
+        try:
+            text = await self._fetch(f"{site}/robots.txt")
+        except FetchError as error:
+            if error.error_class == "redirect" or (error.error_class.startswith("http_") and _is_absence(error)):
+                return Protego.parse("")
+            self._rules.pop(site, None)
+            return error if error.error_class == NOT_TRIED else replace(error, message=f"robots.txt: {error}")
+        return Protego.parse(text[:_PARSED_BYTES].decode("utf-8-sig", errors="replace"))
+
+
+def _is_absence(error: FetchError) -> bool:
+    return error.error_class < "http_500" and error.error_class != "http_429"

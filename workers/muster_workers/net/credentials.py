@@ -1,0 +1,29 @@
+"""Which of a job's own headers go with a request."""
+
+from collections.abc import Mapping
+
+from yarl import URL
+
+from muster_workers.net.routes import USER_AGENT
+
+
+class HostHeaders:
+    def __init__(self, by_host: Mapping[str, Mapping[str, str]]) -> None:
+        """A key is `HOST` for any port, or `HOST:PORT`."""
+        self._by_place = {}
+        for host, headers in by_host.items():
+            place = URL(f"//{host}")
+            self._by_place[place.raw_host, place.explicit_port] = {
+                name: f"{value} {USER_AGENT}" if name.lower() == "user-agent" else value
+                for name, value in headers.items()
+            }
+
+    def for_request(self, url: URL, first: URL) -> Mapping[str, str]:
+        """`first` is the row's own URL, from which redirects led to `url`."""
+        if not self._by_place or (first.scheme, url.scheme) == ("https", "http"):
+            return {}
+        exact = self._by_place.get((url.raw_host, url.port), {})
+        # Another port may be another's server, so a redirect cannot choose one.
+        if url.is_default_port() or (url.raw_host, url.port) == (first.raw_host, first.port):
+            return self._by_place.get((url.raw_host, None), {}) | exact
+        return exact

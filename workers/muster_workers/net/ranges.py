@@ -1,0 +1,56 @@
+"""A large file in ranges that are fetched side by side, and handed on in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from muster_workers.net.errors import FetchError, check_size
+from muster_workers.net.fetcher import Fetcher
+from muster_workers.net.sinks import InMemory, Sink
+from muster_workers.net.transfer import BAD_RANGE, Served
+
+RANGE_BYTES = 8 * 2**20
+
+_AT_ONCE = 4
+
+
+async def fetch_in_ranges(
+    fetcher: Fetcher, url: str, sink: Sink, most_bytes: int | None, *, has_checksum: bool
+) -> Served:
+    """Falls back to one stream, unless the server's version or a checksum would show that the file had changed."""
+    try:
+        served = await fetcher.fetch(url, sink, most_bytes, range(RANGE_BYTES))
+        if not served.in_part or not served.size or served.size <= RANGE_BYTES:
+            return served
+        check_size(served.size, most_bytes)
+        if served.version or has_checksum:
+            await pour(lambda span: _fetch_range(fetcher, url, span, served), RANGE_BYTES, served.size, sink)
+            return served
+    except FetchError as error:
+        if error.error_class != BAD_RANGE:
+            raise
+    return await fetcher.fetch(url, sink, most_bytes)
+
+
+async def pour(fetch: Callable[[range], Coroutine[Any, Any, list[bytes]]], start: int, stop: int, sink: Sink) -> None:
+    """Write the bytes from `start` up to `stop`."""
+    pending: deque[asyncio.Task[list[bytes]]] = deque()
+    spans = (range(first, min(first + RANGE_BYTES, stop)) for first in range(start, stop, RANGE_BYTES))
+    try:
+        while True:
+            while len(pending) < _AT_ONCE and (span := next(spans, None)):
+                pending.append(asyncio.create_task(fetch(span)))
+            if not pending:
+                return
+            for chunk in await pending.popleft():
+                await sink.write(chunk)
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+
+
+async def _fetch_range(fetcher: Fetcher, url: str, span: range, served: Served) -> list[bytes]:
+    await fetcher.fetch(url, part := InMemory(), None, span, served)
+    return part.chunks
