@@ -36,7 +36,7 @@ def write_jpegs(folder):
     pictures = []
     for seed in range(100):
         coarse = np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8)
-        Image.fromarray(coarse).resize((416, 312), Image.BICUBIC).save(file := io.BytesIO(), "JPEG", quality=80)
+        Image.fromarray(coarse).resize((416, 312), Image.BICUBIC).save(file := io.BytesIO(), "JPEG", quality=90)
         pictures.append(file.getvalue())
     return statistics.mean(
         (folder / f"{number}.jpg").write_bytes(pictures[number % 100] + b"%d" % number) for number in range(FILES)

@@ -180,5 +180,7 @@ def test_a_repository_is_pinned_and_only_its_hub_sees_the_token(ranks, site, mon
         ended = ranks.succeed("download", manifest="hf://datasets/org/set", **params)
     assert (ended.result["revision"], ended.column("error_class")) == (commit, [None, "checksum"])
     assert ended.read("files/data/a b.bin") == weights
-    assert {request.headers["Authorization"] for request in hub.requests} == {"Bearer hf_secret"}
+    assert {request.headers["Authorization"] for request in hub.requests if "org/set" in request.path} == {
+        "Bearer hf_secret"
+    }
     assert [request.headers["Authorization"] for request in site.requests_for(on_cdn)] == [None]

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ _PARTIAL = ".partial-"
 # Left free for SQLite, which may share the disk and must record that the job failed.
 _RESERVE_BYTES = 128 * 2**20
 _RESERVE_SHARE = 0.1
+_FLUSHED_EVERY_BYTES = 8 * 2**20
 _SMALL_BYTES = 2**14  # an object this small may dip into the reserve, as a failed job's log does
 
 
@@ -35,6 +37,8 @@ class FolderStorage(Storage):
                 if file.tell() + len(data) > _SMALL_BYTES:
                     _check_room(file.fileno(), len(data))
                 file.write(data)
+                if file.tell() % _FLUSHED_EVERY_BYTES < len(data):
+                    _write_behind(file.fileno())
 
         try:
             yield write
@@ -105,6 +109,12 @@ def _check_room(descriptor: int, wanted: int) -> None:
     reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE)
     if disk.f_blocks and disk.f_bavail * disk.f_frsize - wanted < reserve:  # some mounts report no size
         raise OSError(errno.ENOSPC, "the disk is full; delete some jobs or uploads")
+
+
+def _write_behind(descriptor: int) -> None:
+    """Start writing to the disk, and free what is there already. A large object then reuses a few pages of cache."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,7 +1,8 @@
+import gc
 import os
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 
 from yarl import URL
 
@@ -37,7 +38,8 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         output = Output(params.output, plan.fingerprint(params), context) if params.output else None
         if output and leads:
             output.check()
-        with closing(RowFetcher(params, context, context.inputs.open_fetcher(self._manners()))) as fetcher:
+        fetcher = RowFetcher(params, context, context.inputs.open_fetcher(self._manners()))
+        with closing(fetcher), _sparing_garbage_collection():
             written = ShardWork(params, context, plan, self.rows_of, fetcher).run()
         if not leads:
             if output and context.group.broadcast(None):
@@ -130,3 +132,16 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
             f"is {commonest}: {example}"
         )
         return JobError(code=ErrorCode.TOO_MANY_FAILURES, message=message)
+
+
+@contextmanager
+def _sparing_garbage_collection() -> Iterator[None]:
+    """Thousands of waiting rows would have the collector walk all of torch's objects again and again."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()

@@ -56,25 +56,20 @@ class RowFetcher:
     ) -> None:
         """`on_outcome` is called on the fetcher's thread, with the row's key in `rows`."""
 
-        async def fetch(place: int, turns: asyncio.Semaphore) -> None:
-            sink = Spooled(spool, rows[place], large_bytes, self._meter)
-            try:
-                on_outcome(place, await self._fetch(rows[place], sink, is_listing))
-            except (FetchError, Large) as outcome:
-                sink.clear()
-                outcome.__context__ = None
-                on_outcome(place, outcome.with_traceback(None))
-            turns.release()
+        pending = iter(rows.items())
+
+        async def fetch_some() -> None:
+            for place, row in pending:
+                sink = Spooled(spool, row, large_bytes, self._meter)
+                try:
+                    on_outcome(place, await self._fetch(row, sink, is_listing))
+                except (FetchError, Large) as outcome:
+                    sink.clear()
+                    outcome.__context__ = None
+                    on_outcome(place, outcome.with_traceback(None))
 
         async def fetch_each() -> None:
-            turns = asyncio.Semaphore(_BEGUN_AT_ONCE)
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    for place in rows:
-                        await turns.acquire()
-                        tasks.create_task(fetch(place, turns))
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+            await asyncio.gather(*(fetch_some() for _ in range(min(len(rows), _BEGUN_AT_ONCE))))
 
         self.fetcher.run(fetch_each())
 
