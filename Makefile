@@ -23,6 +23,9 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.transfer_memory
 	$(BIN)/python -m benchmarks.evaluation_speed
 	$(BIN)/python -m benchmarks.evaluation_scale
+	$(BIN)/python -m benchmarks.download_speed
+	$(BIN)/python -m benchmarks.download_large
+	$(BIN)/python -m benchmarks.download_memory
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import threading
 
 import pytest
 
@@ -105,3 +107,24 @@ def test_a_killed_replica_disturbs_neither_a_job_nor_its_client(service, tmp_pat
     held.release()
     held.assert_finished_once()
     assert held.job.attempt == 1
+
+
+def test_a_download_outlives_a_rank_killed_in_mid_shard(service, site, tmp_path):
+    released = threading.Event()
+    urls = [site.add("a", bytes([number]) * 1000) for number in range(19)]
+    urls.append(site.add("held", lambda handler: handler.reply(200 if released.wait(120) else 404, b"last")))
+    (tmp_path / "urls.txt").write_text("\n".join(urls))
+    flags = ["--shard-size", 10, "-n", 1, "-o", "out", "--header", "127.0.0.1=Authorization: Bearer sesame-seed"]
+    flags += ["--request-timeout-s", 200, "--detach"]
+    job = service.client.job(service.cli("download", "urls.txt", *flags, cwd=tmp_path).stdout.strip())
+    until(lambda: job.refresh().progress.done == 19 and job.progress.per_s is not None and "Unit 0 done" in job.logs())
+    shown = service.cli("show", job.id).stdout
+    assert re.search(r"19/20 files, [\d.]+ files/s, [\d.]+ MB/s", shown)
+    os.kill(job.ranks[0].pid, signal.SIGKILL)
+    assert not [*service.home.path.glob(f"store/jobs/{job.id}/**/00001.*"), *(tmp_path / "out").iterdir()]
+    released.set()
+    assert (job.wait().attempt, job.result.succeeded, job.progress.per_s) == (2, 20, None)
+    assert list(map(site.hits_on, urls)) == [1] * 10 + [2] * 10
+    assert (tmp_path / "out/00001.tar").read_bytes() == job.read_artifact("00001.tar")
+    assert {request.headers["Authorization"] for request in site.requests_for(*urls)} == {"Bearer sesame-seed"}
+    assert job.info.params["headers"] == {"127.0.0.1": {"Authorization": "***"}}
