@@ -26,6 +26,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.download_speed
 	$(BIN)/python -m benchmarks.download_large
 	$(BIN)/python -m benchmarks.download_memory
+	$(BIN)/python -m benchmarks.analysis_speed
+	$(BIN)/python -m benchmarks.analysis_sweep
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

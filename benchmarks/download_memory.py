@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.memory import megabytes
 from benchmarks.nginx import nginx
 from tests.support.jobs import running
 from tests.support.servers import minio_server
@@ -17,10 +18,6 @@ FILE_MB = 5000
 ROWS = 10_000_000
 FETCHED_ROWS = 200_000
 TARGET_MB = 300
-
-
-def megabytes(pid, field):
-    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
 def warm_rank(client, server):

@@ -5,8 +5,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from pathlib import Path
 
+from benchmarks.memory import megabytes
 from tests.support.jobs import numbers_table, running, scripted
 from tests.support.service import Service
 
@@ -19,13 +19,13 @@ def measure(client, data):
     """The seconds for which the job ran, and each rank's peak resident MB as the kernel has it."""
     job = running(client.evaluate(**scripted(data, batch_size=32), workers=2))
     started, peaks = time.perf_counter(), [0, 0]
-    statuses = [Path(f"/proc/{rank.pid}/status") for rank in job.ranks]
+    pids = [rank.pid for rank in job.ranks]
     with ThreadPoolExecutor(1) as waiter:
         ended = waiter.submit(job.wait)
         while not wait([ended], 0.02).done:
-            for rank, status in enumerate(statuses):
+            for rank, pid in enumerate(pids):
                 with suppress(OSError, IndexError):  # its process has ended
-                    peaks[rank] = int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+                    peaks[rank] = megabytes(pid, "VmHWM")
     assert ended.result().result.metrics["accuracy"] == 0.9
     return time.perf_counter() - started, peaks
 

@@ -19,6 +19,7 @@ from muster.errors import MusterError
 from muster.home import Home
 from muster.wire.access import Identity
 from muster.wire.analyze import AnalyzeResult
+from muster.wire.check import CheckResult
 from muster.wire.cluster import ClusterInfo
 from muster.wire.download import DownloadResult
 from muster.wire.evaluate import Comparison, EvaluateResult, Task
@@ -93,6 +94,10 @@ class Client:
         """Count a model's MACs, FLOPs and parameters."""
         return self.submit(from_keywords("analyze", {"model": model, **options}))
 
+    def check(self, model: str, weights: Source | None = None, **options: Any) -> Job[CheckResult]:
+        """Find out whether a checkpoint fits a model and runs. If not, the job fails and keeps its result."""
+        return self.submit(from_keywords("check", {"model": model, "weights": weights, **options}))
+
     def download(
         self, manifest: Source | None = None, *, urls: Sequence[str] | None = None, **options: Any
     ) -> Job[DownloadResult]:
@@ -164,11 +169,11 @@ class Client:
         """The request's body, and what must be uploaded for it."""
         body, parcels = resolved(request, Path()), []
         params = body["params"] if isinstance(body.get("params"), dict) else {}
-        for name, prefix, path in list(local_paths(params)):
+        for holder, name, prefix, path in list(local_paths(params)):
             if not is_readable_in_place(path, self._identity):
                 with_images = name == "data" and params.get("task") == "image-classification"
                 parcels.append(scratch.enter_context(parcel_of(path, with_images=with_images)))
-                params[name] = prefix + parcels[-1].uri
+                holder[name] = prefix + parcels[-1].uri
         return body, parcels
 
     def _post_job(self, request: Mapping[str, Any], headers: dict[str, str], *, dry_run: bool) -> JobInfo:

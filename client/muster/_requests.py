@@ -9,7 +9,8 @@ from muster._job import Job
 from muster.wire.requests import JobRequest, ResourceRequest
 from muster.wire.uris import scheme_of
 
-_URI_PARAMS = ("code", "data", "manifest", "weights")
+_URI_PARAMS = ("code", "data", "file", "manifest", "reference", "weights")
+_MODELS_IN_FILES = ("hf:", "exported:")
 
 
 def from_keywords(kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,14 +42,16 @@ def resolved(request: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return body
 
 
-def local_paths(params: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
-    """Each resolved param that names something on this machine: its name, what precedes the path, and the path."""
+def local_paths(params: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, str, Path]]:
+    """Each resolved param that names something here: what holds it, its name, what precedes the path, and the path."""
     for name, value in params.items():
-        prefix = "hf:" if name == "model" else ""
-        if name in (*_URI_PARAMS, "model") and isinstance(value, str) and value.startswith(prefix):
-            path = value.removeprefix(prefix)
-            if os.path.isabs(path) and os.path.exists(path):  # noqa: PTH110, PTH117
-                yield name, prefix, Path(path)
+        if name == "inputs" and isinstance(value, list):
+            yield from (found for each in value if isinstance(each, dict) for found in local_paths(each))
+        for prefix in _MODELS_IN_FILES if name == "model" else [""] * (name in _URI_PARAMS):
+            if isinstance(value, str) and value.startswith(f"{prefix}/"):
+                path = value.removeprefix(prefix)
+                if os.path.exists(path):  # noqa: PTH110
+                    yield params, name, prefix, Path(path)
 
 
 def _param(name: str, value: Any, folder: Path) -> Any:
@@ -59,11 +62,21 @@ def _param(name: str, value: Any, folder: Path) -> Any:
             return value.uri
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value and not scheme_of(value)):
             return _absolute(value, folder)
+    if name == "inputs" and isinstance(value, list | tuple):
+        return [_input(each, folder) for each in value]
+    if name == "model" and isinstance(value, str) and value.startswith("exported:"):
+        return f"exported:{_param('file', value.removeprefix('exported:'), folder)}"
     if name == "model" and isinstance(value, str) and value.startswith("hf:"):
         place = value.removeprefix("hf:")
         if place.startswith((".", "~")) or os.path.isfile(folder / place / "config.json"):  # noqa: PTH113
             return f"hf:{_absolute(place, folder)}"
     return value
+
+
+def _input(spec: Any, folder: Path) -> Any:
+    if isinstance(spec, Mapping) and "file" in spec:
+        return {**spec, "file": _param("file", spec["file"], folder)}
+    return dict(spec) if isinstance(spec, Mapping) else spec
 
 
 def _absolute(path: str | os.PathLike[str], folder: Path) -> str:

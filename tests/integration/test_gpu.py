@@ -75,3 +75,10 @@ def test_running_out_of_a_gpus_memory_names_a_batch_size(ranks, tmp_path):
         )
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_measuring_on_a_gpu_counts_its_memory(ranks):
+    result = ranks.succeed("analyze", model="torchvision:resnet18", batch_size=32, measure=True, device="cuda:0").result
+    weights_and_first_activation = 4 * (result["parameters"]["total"] + 32 * 64 * 112**2)
+    assert result["measured"]["device"].startswith("cuda")
+    assert weights_and_first_activation < result["measured"]["peak_memory_bytes"] < 10 * weights_and_first_activation

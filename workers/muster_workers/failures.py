@@ -75,6 +75,10 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
+def first_line(error: BaseException) -> str:
+    return summary(error).splitlines()[0][:300]
+
+
 def as_job_error(error: BaseException, rank: int | None = None) -> JobError:
     if isinstance(error, JobFailure):
         code, message = error.code, str(error)

@@ -1,6 +1,5 @@
 """Imports a user's `code`. That changes the process for good, which is why its gang is never reused."""
 
-import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -20,7 +19,7 @@ from muster.wire.base import suggestion
 from muster.wire.redaction import redact_uri
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, UserCodeFailed, blame
-from muster_workers.models.fingerprint import fingerprint
+from muster_workers.models.fingerprint import file_sha256, fingerprint
 
 
 class UserCode:
@@ -34,7 +33,7 @@ class UserCode:
     def sha256(self) -> str:
         """Of a file's bytes, or of the Python files in a folder."""
         if self._path.is_file():
-            return hashlib.sha256(self._path.read_bytes()).hexdigest()
+            return file_sha256(self._path)
         return fingerprint(self._path, lambda name: name.suffix == ".py")
 
     @cached_property

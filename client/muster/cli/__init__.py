@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from muster.cli import access, jobs, serve, submit, uploads
+from muster.cli import access, download, jobs, models, serve, submit, uploads
 from muster.errors import JobFailed, MusterError
 from muster.wire.redaction import redact
 
@@ -19,8 +19,9 @@ app = typer.Typer(
 for command in (
     serve.serve,
     submit.submit,
-    submit.analyze,
-    submit.download,
+    models.analyze,
+    models.check,
+    download.download,
     submit.evaluate,
     submit.netcheck,
     submit.retry,

@@ -23,8 +23,10 @@ Settings = Annotated[
     ),
 ]
 
-MODEL_HELP = "torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER or python:MODULE:FACTORY."
+MODEL_HELP = "torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER, python:MODULE:FACTORY or exported:URI."
 Code = Annotated[str | None, Option(help="The .py file, folder or zip of a python: model or a custom task.")]
+Weights = Annotated[str | None, Option(help="A safetensors file, a state dict, or a folder of shards.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run an hf: model's own Python files.")]
 ModelArgs = Annotated[

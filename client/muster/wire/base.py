@@ -30,7 +30,9 @@ class Params(Request):
 
     spreads: ClassVar[bool] = True
     """Whether more workers help. With `wants_gpu`, it guides the service's choice of resources."""
-    wants_gpu: ClassVar[bool] = False
+
+    def wants_gpu(self) -> bool:
+        return False
 
     def uris(self) -> dict[str, str]:
         """The URIs that the job reads or writes, by param."""

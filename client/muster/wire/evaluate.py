@@ -1,7 +1,7 @@
 """`evaluate`: score a model on data."""
 
 from operator import attrgetter
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictInt, model_validator
 
@@ -36,8 +36,6 @@ class Columns(Request):
 
 
 class EvaluateParams(ModelParams):
-    wants_gpu: ClassVar[bool] = True
-
     task: Task
     data: Uri
     """A table, WebDataset shards, class folders, plain text or a download job; or a folder or brace pattern of them."""
@@ -66,6 +64,9 @@ class EvaluateParams(ModelParams):
 
     def uris(self) -> dict[str, str]:
         return super().uris() | {"data": self.data}
+
+    def wants_gpu(self) -> bool:
+        return True
 
     def has_own_code(self) -> bool:
         return super().has_own_code() or self.task == "custom"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from muster.wire.analyze import AnalyzeParams, AnalyzeResult
 from muster.wire.base import Params, Result
+from muster.wire.check import CheckParams, CheckResult
 from muster.wire.download import DownloadParams, DownloadResult
 from muster.wire.evaluate import EvaluateParams, EvaluateResult
 from muster.wire.netcheck import NetcheckParams, NetcheckResult
@@ -16,6 +17,7 @@ class KindTypes(NamedTuple):
 
 KINDS = {
     "analyze": KindTypes(AnalyzeParams, AnalyzeResult),
+    "check": KindTypes(CheckParams, CheckResult),
     "download": KindTypes(DownloadParams, DownloadResult),
     "evaluate": KindTypes(EvaluateParams, EvaluateResult),
     "netcheck": KindTypes(NetcheckParams, NetcheckResult),

@@ -20,6 +20,7 @@ ARCHIVE_MEMBERS = 1_000_000
 PATTERN_FILES = 100_000
 COMPARED_SAMPLES = 2_000_000
 SAMPLE_BYTES = 256 * 2**20
+TEXT_INPUT_BYTES = 64 * 2**20
 IMAGE_PIXELS = 2**27
 IMAGE_ASPECT = 1000
 """Scaling a thin image's short side up to a model's size multiplies its pixels."""

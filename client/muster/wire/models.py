@@ -10,7 +10,7 @@ from muster.wire import limits
 from muster.wire.base import Line, Params, printable, suggestion
 from muster.wire.uris import Uri, checked_uri, scheme_of
 
-_SOURCES = ("torchvision", "timm", "hf", "python")
+_SOURCES = ("torchvision", "timm", "hf", "python", "exported")
 # With these, the libraries would read files, fetch URLs and run code behind Muster's back.
 _LOADER_OPTION = re.compile(r"_|(pretrained(?!_window).*|weights.*|checkpoint_path|cache_dir|trust_remote_code)$")
 _FUNCTION = re.compile(r"[\w-]+(\.\w+)*:\w+")
@@ -27,11 +27,11 @@ Function = Annotated[Line, AfterValidator(_is_function)]
 
 class ModelParams(Params):
     model: Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(printable)]
-    """`torchvision:NAME`, `timm:NAME`, `hf:REPO_OR_FOLDER` or `python:MODULE:FACTORY`."""
+    """`torchvision:NAME`, `timm:NAME`, `hf:REPO_OR_FOLDER`, `python:MODULE:FACTORY` or `exported:URI`."""
     revision: Line | None = None
     """A hub branch, tag or commit; for torchvision, the name of the published weights."""
     weights: Uri | None = None
-    """A safetensors file or a state dict, in place of the published weights."""
+    """A safetensors file or a state dict, or a folder or index of shards, in place of the published weights."""
     model_args: dict[str, JsonValue] = {}
     """Constructor arguments, or overrides of a hub model's config."""
     code: Uri | None = None
@@ -53,11 +53,12 @@ class ModelParams(Params):
         return self.model_name if self.source == "hf" and _is_place(self.model_name) else None
 
     def uris(self) -> dict[str, str]:
-        named = {"model": self.model_folder, "weights": self.weights, "code": self.code}
+        place = self.model_name if self.source == "exported" else self.model_folder
+        named = {"model": place, "weights": self.weights, "code": self.code}
         return {param: uri for param, uri in named.items() if uri}
 
     def runs_user_code(self) -> bool:
-        return self.has_own_code() or self.trust_remote_code
+        return self.has_own_code() or self.trust_remote_code or self.source == "exported"
 
     def has_own_code(self) -> bool:
         return self.source == "python"
@@ -77,6 +78,8 @@ class ModelParams(Params):
             raise ValueError("write python:MODULE:FACTORY, as in python:my_net:build")
         if source == "hf" and _is_place(name) and scheme_of(checked_uri(name)) not in ("", "file", "upload"):
             raise ValueError("an hf: model is a hub repository, a folder on the cluster, or an uploaded folder")
+        if source == "exported":
+            checked_uri(name)
         return model
 
     @field_validator("model_args", mode="before")
@@ -97,10 +100,12 @@ class ModelParams(Params):
     def _fits_its_source(self) -> Self:
         if self.has_own_code() and not self.code:
             raise ValueError("a python: model or a custom task needs `code`, the URI of its .py file, folder or zip")
-        if self.code and not self.has_own_code():
-            raise ValueError("`code` is only for python: models and custom tasks")
-        if self.source == "python" and self.revision:
-            raise ValueError("a python: model has no `revision`")
+        if self.code and not self.has_own_code() and self.source != "exported":
+            raise ValueError("`code` is only for python: and exported: models, and custom tasks")
+        if self.source in ("python", "exported") and self.revision:
+            raise ValueError(f"{self.source}: models have no `revision`")
+        if self.source == "exported" and self.model_args:
+            raise ValueError("exported: models take no `model_args`")
         if self.source != "hf" and self.trust_remote_code:
             raise ValueError("`trust_remote_code` is only for hf: models")
         for name in self.model_args:

@@ -1,6 +1,6 @@
 """`netcheck`: time and verify collectives on a gang."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -8,8 +8,6 @@ from muster.wire.base import Params, Reply, Result
 
 
 class NetcheckParams(Params):
-    wants_gpu: ClassVar[bool] = True
-
     ops: list[Literal["all_reduce"]] = Field(["all_reduce"], min_length=1, max_length=16)
     sizes: list[Annotated[int, Field(ge=4, le=2**34, multiple_of=4)]] = Field(
         [2**10, 2**20, 2**24], min_length=1, max_length=64
@@ -17,6 +15,9 @@ class NetcheckParams(Params):
     """Bytes of float32 values."""
     iterations: int = Field(10, ge=1, le=1_000_000_000)
     warmup: int = Field(2, ge=0, le=1_000_000)
+
+    def wants_gpu(self) -> bool:
+        return True
 
 
 class Measurement(Reply):

@@ -20,7 +20,7 @@ def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Seque
     gpus = asked.gpus_per_worker
     if gpus is None:
         may_have_one = caps.gpus != 0 and any(node.total.gpus for node in nodes)
-        gpus = int(bool(asked.accelerator_type or (params.wants_gpu and may_have_one)))
+        gpus = int(bool(asked.accelerator_type or (params.wants_gpu() and may_have_one)))
     shape = Resources(
         workers=asked.workers or 1,
         cpus_per_worker=asked.cpus_per_worker or _cpus(params, gpus, nodes, caps),

@@ -80,3 +80,65 @@ class Guessing(nn.Module):
 
     def forward(self, tokens):
         return torch.zeros(*tokens.shape, 256)
+
+
+class Mixture(nn.Module):
+    """Two of four experts for each token, written as a loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(8, 4, bias=False)
+        self.experts = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(4))
+
+    def forward(self, x):
+        chosen, out = self.gate(x).topk(2).indices, torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).any(-1)
+            out[rows] += expert(x[rows])
+        return out
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return x * self.gain
+
+
+class NormedLinear(nn.Linear):
+    pass
+
+
+def mlp(depth=12):
+    return nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(depth)))
+
+
+def normalized():
+    return nn.Sequential(NormedLinear(8, 8), nn.LayerNorm(8), Scale(), nn.RMSNorm(8))
+
+
+class Pipelined(nn.Module):
+    def __init__(self, width=100_000):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, width).cpu(), nn.Linear(width, width).to("cuda:1")
+        self.first.bias.requires_grad_(False)
+
+    def forward(self, x):
+        return self.second(self.first(x).to("cuda:1"))
+
+
+class InNumpy(nn.Linear):
+    def forward(self, x):
+        return torch.from_numpy(x.numpy() @ self.weight.detach().numpy().T)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(4)
+        self.add_module('say "hi" &amp; \\N', nn.ReLU(inplace=True))
+
+    def forward(self, x):
+        return x + list(self.children())[1](self.body(x))

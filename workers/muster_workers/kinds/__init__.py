@@ -8,6 +8,7 @@ from muster_workers.kinds.base import Kind
 # By name, so that a rank imports only the libraries that its job needs.
 _KINDS = {
     "analyze": "muster_workers.kinds.analyze.kind:Analyze",
+    "check": "muster_workers.kinds.check.kind:Check",
     "download": "muster_workers.kinds.download.kind:Download",
     "evaluate": "muster_workers.kinds.evaluate.kind:Evaluate",
     "netcheck": "muster_workers.kinds.netcheck.kind:Netcheck",

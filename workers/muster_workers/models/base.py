@@ -1,6 +1,7 @@
 """What a source of models implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from muster.wire.models import ModelParams
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, JobFailure
 from muster_workers.models.loaded import Loaded
-from muster_workers.models.weights import Checkpoint
+from muster_workers.models.weights import Checkpoint, Expected, expected_of
 from muster_workers.user_code import UserCode
 
 
@@ -28,6 +29,10 @@ class Need(NamedTuple):
 class ModelSource(ABC):
     failure: type[JobFailure] = BadInput
     """Whose fault it is when the model raises."""
+    places_layers = False
+    """Whether its code may put layers on devices of its own choice."""
+    doubt_about_inputs = ""
+    """Why `example_inputs` may not be what the user has in mind."""
 
     def __init__(self, params: ModelParams, inputs: Inputs) -> None:
         self.params = params
@@ -40,8 +45,25 @@ class ModelSource(ABC):
         """Name the exact version that the params mean now, so that all ranks and attempts get the same."""
 
     @abstractmethod
-    def build(self, revision: str | None) -> nn.Module:
+    def build(self, revision: str | None, dtype: torch.dtype | None = None) -> nn.Module:
         """The architecture on torch's default device, without fetching weights."""
+
+    def restore(self, revision: str | None, checkpoint: Checkpoint, dtype: torch.dtype | None) -> nn.Module:
+        """What `build` gives, with the checkpoint's weights."""
+        checkpoint.load_into(module := self.build(revision, dtype))
+        return module
+
+    def declared_dtype(self, revision: str | None) -> torch.dtype | None:
+        """That of its checkpoints, if the model says so apart from its code."""
+        return None
+
+    def own_checkpoint(self, revision: str | None) -> Checkpoint | None:
+        """The weights that come with the model, if they are a file."""
+        return None
+
+    def expected(self, module: nn.Module, names: Collection[str]) -> Expected:
+        """What a checkpoint whose tensors have these names should hold."""
+        return expected_of([module.state_dict(keep_vars=True)], names)
 
     @abstractmethod
     def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]: ...

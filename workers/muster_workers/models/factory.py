@@ -20,19 +20,21 @@ from muster_workers.user_code import has_drawn_since_seed, seed_all
 
 class Factory(ModelSource):
     failure = UserCodeFailed
+    places_layers = True
+    doubt_about_inputs = "from the first layer"
 
     def pin(self, *, with_weights: bool) -> str:
         self.code.function(self.name)  # imported now, outside any device context
         return self.code.sha256
 
-    def build(self, revision: str | None, seed: int = 0) -> nn.Module:
+    def build(self, revision: str | None, dtype: torch.dtype | None = None, seed: int = 0) -> nn.Module:
         function = self.code.function(self.name)
         seed_all(seed)  # so that all ranks build the same model
         with blame(UserCodeFailed, f"{self.name} raised"):
             module = function(**self.params.model_args)
         if not isinstance(module, nn.Module):
             raise UserCodeFailed(f"{self.name} must return a torch.nn.Module, not {type(module).__name__}")
-        return module
+        return module.to(dtype) if dtype else module
 
     def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]:
         match _first_layer(module):
@@ -58,9 +60,12 @@ class Factory(ModelSource):
                 f"{self.name} leaves {some_of(random_layers)} randomly initialised (here with seed 0), "
                 "so these scores are those of an untrained model; give `weights`"
             )
+        return self._for_task(module, need, warnings)
+
+    def _for_task(self, module: nn.Module, need: Need, warnings: list[str]) -> Loaded:
         preprocess, classes = self._carried(module, "preprocess"), self._carried(module, "classes")
         if need.task == "image-classification":
-            preprocess = _for_images(preprocess, getattr(_first_layer(module), "in_channels", None))
+            preprocess = _for_images(preprocess, self._channels(module))
         if need.task == "custom":
             return Loaded(module, preprocess, warnings)
         if preprocess is None:
@@ -71,6 +76,9 @@ class Factory(ModelSource):
         if not isinstance(start, int):
             raise BadInput(f"For {need.task}, {self.name} needs a `start_token`: the id that begins a document")
         return LanguageModel(module, preprocess, warnings, start_token=start, longest=window)
+
+    def _channels(self, module: nn.Module) -> int | None:
+        return getattr(_first_layer(module), "in_channels", None)
 
     def _attribute(self, module: nn.Module, name: str) -> Any:
         return getattr(self.code.module(self.name.partition(":")[0]), name, getattr(module, name, None))

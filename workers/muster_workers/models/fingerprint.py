@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 
@@ -24,3 +24,13 @@ def _files_under(folder: Path, deep: bool) -> list[Path]:
         folders[:] = [name for name in folders if deep and not name.startswith((".", "__pycache__"))]
         files += [Path(parent, name) for name in names]
     return sorted(file for file in files if file.is_file())
+
+
+def file_sha256(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def sha256_of_files(hashes: Sequence[str]) -> str:
+    """The one file's, or else that of several files' hashes."""
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()

@@ -1,7 +1,6 @@
 """`hf:REPO_OR_FOLDER`. A repository's own code is run only with `trust_remote_code`."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -21,7 +20,7 @@ from muster.wire.uris import upload_reference
 from muster_workers.data.images import in_mode
 from muster_workers.data.inputs import Inputs
 from muster_workers.failures import BadInput, UserCodeFailed, blame
-from muster_workers.models import hf_text
+from muster_workers.models import hf_inputs, hf_names, hf_text
 from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
 from muster_workers.models.fingerprint import fingerprint
@@ -30,7 +29,7 @@ from muster_workers.models.images import mode_for
 from muster_workers.models.language import LANGUAGE_TASKS
 from muster_workers.models.loaded import Loaded
 from muster_workers.models.vetting import vet
-from muster_workers.models.weights import refuse_random_layers, some_of
+from muster_workers.models.weights import Checkpoint, Expected, refuse_random_layers, some_of
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.codes", "*.spm", "*.bpe"]
 _MODEL_FILES = [*_SMALL_FILES, "*.py", "*.safetensors", "pytorch_model*.bin"]
@@ -39,7 +38,6 @@ _AUTO_CLASSES = {
     "image-classification": "AutoModelForImageClassification",
     **dict.fromkeys(LANGUAGE_TASKS, "AutoModelForCausalLM"),
 }
-_AUDIO_SAMPLES = 16_000  # one second
 
 transformers.logging.disable_progress_bar()
 
@@ -57,35 +55,29 @@ class HuggingFace(ModelSource):
             return upload.sha256
         return fingerprint(self._own_folder, lambda file: any(map(file.match, _MODEL_FILES)), deep=False)
 
-    def build(self, revision: str | None) -> nn.Module:
+    def build(self, revision: str | None, dtype: torch.dtype | None = None) -> nn.Module:
         config = self._config(revision)
         architecture = self._named_architecture(revision, config)
-        module = architecture._from_config(config, dtype=torch.float32)
-        if module._can_set_experts_implementation():
-            module.set_experts_implementation("batched_mm")  # the others' work depends on real routing
-        built: nn.Module = module
-        return built
+        module: nn.Module = architecture._from_config(config, dtype=dtype or torch.float32)
+        return module
+
+    def restore(self, revision: str | None, checkpoint: Checkpoint, dtype: torch.dtype | None) -> nn.Module:
+        module: nn.Module = self._load(Need("custom", revision, checkpoint, dtype or torch.float32))[0]
+        return module
+
+    def declared_dtype(self, revision: str | None) -> torch.dtype | None:
+        dtype = self._config(revision).dtype
+        return dtype if isinstance(dtype, torch.dtype) else None
+
+    def own_checkpoint(self, revision: str | None) -> Checkpoint | None:
+        files = self._weights(revision)[1]
+        return Checkpoint(tuple(sorted(files)), self.name) if files else None
+
+    def expected(self, module: nn.Module, names: Collection[str]) -> Expected:
+        return hf_names.expected(module, names)
 
     def example_inputs(self, module: Any, batch_size: int, sequence_length: int) -> list[InputSpec]:
-        config, accepted = module.config, inspect.signature(module.forward).parameters
-        tokens = [batch_size, sequence_length]
-        specs = []
-        if module.main_input_name == "input_ids":
-            positions = getattr(config, "max_position_embeddings", None)
-            if positions and 0 < positions < sequence_length and hf_text.position_table(module):
-                raise BadInput(f"{self.name} takes at most {positions} tokens; lower `sequence_length`")
-            specs.append(InputSpec(name="input_ids", shape=tokens, dtype="int64"))
-        elif module.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
-            frames = 2 * config.max_source_positions
-            specs.append(InputSpec(name="input_features", shape=[batch_size, config.num_mel_bins, frames]))
-        elif module.main_input_name == "input_values":
-            specs.append(InputSpec(name="input_values", shape=[batch_size, _AUDIO_SAMPLES]))
-        elif module.main_input_name != "pixel_values":
-            raise BadInput(f"Cannot tell the shape of {self.name}'s {module.main_input_name}; give `inputs`")
-        if "pixel_values" in accepted:
-            specs.append(InputSpec(name="pixel_values", shape=[batch_size, *_image_shape(config)]))
-        if config.is_encoder_decoder and "decoder_input_ids" in accepted:
-            specs.append(InputSpec(name="decoder_input_ids", shape=tokens, dtype="int64"))
+        specs, self.doubt_about_inputs = hf_inputs.example_inputs(module, self.name, batch_size, sequence_length)
         return specs
 
     def load(self, need: Need) -> Loaded:
@@ -208,7 +200,7 @@ class HuggingFace(ModelSource):
     def _image_transform(self, folder: Path, module: Any) -> Callable[[Any], Any]:
         with blame(BadInput, f"Cannot load the image processor of {self.name}"):
             processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=self._trusted)
-        mode = mode_for(_image_shape(module.config)[0]) or "RGB"
+        mode = mode_for(hf_inputs.image_shape(module.config)[0]) or "RGB"
         return lambda image: processor(in_mode(image, mode), return_tensors="pt")["pixel_values"][0]
 
     def _any_processor(self, folder: Path) -> Any:
@@ -218,9 +210,3 @@ class HuggingFace(ModelSource):
                 return self._tokenizer(folder)
             return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=self._trusted)
         return None
-
-
-def _image_shape(config: Any) -> list[int]:
-    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-    size = getattr(vision, "image_size", 224)
-    return [getattr(vision, "num_channels", 3), *([size, size] if isinstance(size, int) else size)]

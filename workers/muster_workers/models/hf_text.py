@@ -38,7 +38,7 @@ def language_model(module: Any, tokenizer: Any, name: str) -> LanguageModel:
 def position_table(module: nn.Module) -> nn.Embedding | None:
     """The learned positions, which bound the length of a text, if the model has them."""
     for name, layer in module.named_modules():
-        if isinstance(layer, nn.Embedding) and name.endswith(("position_embeddings", "wpe")):
+        if isinstance(layer, nn.Embedding) and name.endswith(("position_embeddings", "position_embedding", "wpe")):
             return layer
     return None
 

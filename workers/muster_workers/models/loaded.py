@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from muster_workers.models.fingerprint import file_sha256, sha256_of_files
 from muster_workers.models.spreading import spread
 
 
@@ -37,11 +38,10 @@ class Loaded:
 
     def weights_sha256(self) -> str:
         """Of the one file; of several files' hashes, in the order of their names; or else of the tensors."""
-        hashes = [_file_sha256(file) for file in sorted(self.weight_files)]
-        if len(hashes) == 1:
-            return hashes[0]
-        digest = hashlib.sha256("".join(hashes).encode())
-        for name, tensor in () if hashes else self.module.state_dict().items():
+        if self.weight_files:
+            return sha256_of_files([_known_sha256(file) for file in sorted(self.weight_files)])
+        digest = hashlib.sha256()
+        for name, tensor in self.module.state_dict().items():
             if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
                 digest.update(name.encode())
                 digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
@@ -69,12 +69,11 @@ def described(output: Any) -> str:
     return f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else type(output).__name__
 
 
-def _file_sha256(file: Path) -> str:
+def _known_sha256(file: Path) -> str:
     blob = file.resolve()
     if re.fullmatch("[0-9a-f]{64}", blob.name) and blob.is_relative_to(_hub_cache()):  # the hub names them so
         return blob.name
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+    return file_sha256(file)
 
 
 def _hub_cache() -> Path:

@@ -8,6 +8,7 @@ from muster_workers.models.base import ModelSource
 
 # By name, since each library takes seconds to import.
 _SOURCES = {
+    "exported": "muster_workers.models.exported:Exported",
     "hf": "muster_workers.models.hf:HuggingFace",
     "python": "muster_workers.models.factory:Factory",
     "timm": "muster_workers.models.timm:Timm",

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_model_data_config
 from timm.models import get_pretrained_cfg, split_model_name_tag
 from torch import nn
@@ -16,7 +17,7 @@ from muster_workers.models.base import ModelSource, Need
 from muster_workers.models.classifier import Classifier
 from muster_workers.models.hub import NoSuchFile, hub_file
 from muster_workers.models.images import mode_for
-from muster_workers.models.weights import refuse_random_layers
+from muster_workers.models.weights import Checkpoint, refuse_random_layers
 
 
 class Timm(ModelSource):
@@ -27,9 +28,14 @@ class Timm(ModelSource):
         file = self._weights_file(self.params.revision) if with_weights else None
         return file.parent.name if file else None
 
-    def build(self, revision: str | None) -> nn.Module:
+    def build(self, revision: str | None, dtype: torch.dtype | None = None) -> nn.Module:
         module: nn.Module = self._create()
-        return module
+        return module.to(dtype) if dtype else module
+
+    def own_checkpoint(self, revision: str | None) -> Checkpoint | None:
+        config = get_pretrained_cfg(self.name)
+        file = self._weights_file(self.params.revision) if config and config.has_weights else None
+        return Checkpoint((file,), self.params.model) if file else None
 
     def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]:
         return [InputSpec(shape=[batch_size, *self._data_config(module)["input_size"]])]

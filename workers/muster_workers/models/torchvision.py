@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torchvision import models
 
@@ -23,7 +24,7 @@ class Torchvision(ModelSource):
             raise BadInput(f"{self.name} has no weights {revision!r}{suggestion(revision, published)}")
         return str(published[revision].name)
 
-    def build(self, revision: str | None) -> nn.Module:
+    def build(self, revision: str | None, dtype: torch.dtype | None = None) -> nn.Module:
         arguments: dict[str, Any] = {"weights": None}
         if self.name in models.list_models(models.detection) + models.list_models(models.segmentation):
             arguments["weights_backbone"] = None  # or they would fetch it
@@ -33,14 +34,15 @@ class Torchvision(ModelSource):
         if self.name.startswith("vit_"):
             arguments["image_size"] = self._published(revision).meta["min_size"][0]
         module: nn.Module = models.get_model(self.name, **arguments | self.params.model_args)
-        return module
+        return module.to(dtype) if dtype else module
 
     def example_inputs(self, module: nn.Module, batch_size: int, sequence_length: int) -> list[InputSpec]:
         transforms = self._published(self.pin(with_weights=False)).transforms()
         crop = list(getattr(transforms, "crop_size", None) or [224])
         size = [module.image_size] * 2 if isinstance(module, models.VisionTransformer) else (crop * 2)[:2]
         frames = [16] if self.name in models.list_models(models.video) else []
-        return [InputSpec(shape=[batch_size, 3, *frames, *size])]
+        images = 2 if self.name in models.list_models(models.optical_flow) else 1
+        return [InputSpec(shape=[batch_size, 3, *frames, *size])] * images
 
     def load(self, need: Need) -> Classifier:
         self.require_images(need.task)

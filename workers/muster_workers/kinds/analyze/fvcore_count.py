@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from fvcore.nn import FlopCountAnalysis, flop_count_str, flop_count_table
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from muster.wire.analyze import FvcoreCount, InputSpec
-from muster_workers.kinds.analyze.inputs import as_arguments
+from muster.wire.analyze import FvcoreCount
+from muster_workers.tracing.inputs import Input, as_arguments
+from muster_workers.tracing.tensors import tensors_in
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class FvcoreReport:
     tree: str
 
 
-def run_fvcore(module: nn.Module, specs: Sequence[InputSpec], tensors: Sequence[Tensor]) -> FvcoreReport:
+def run_fvcore(module: nn.Module, inputs: Sequence[Input], tensors: Sequence[Tensor]) -> FvcoreReport:
     # fvcore traces, which allows only tensors, passed by position. Hooks adapt the model and keep its names.
     def by_name(_: nn.Module, args: tuple[Any, ...], __: Any) -> Any:
-        return as_arguments(specs, args)
+        return as_arguments(inputs, args)
 
     def only_tensors(_: nn.Module, __: Any, output: Any) -> tuple[Tensor, ...]:
-        return tuple(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+        return tuple(tensors_in(output))
 
     with (
         module.register_forward_pre_hook(by_name, with_kwargs=True),

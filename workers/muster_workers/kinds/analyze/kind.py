@@ -1,109 +1,150 @@
-import math
-from contextlib import nullcontext
+import subprocess
+from collections import Counter
+from contextlib import suppress
+from functools import cached_property
 
+import psutil
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from muster.wire.analyze import AnalyzedInput, AnalyzeParams, AnalyzeResult, InputSpec
+from muster.wire.analyze import AnalyzeParams, AnalyzeResult, FineTuning, FoundModule, Measurement
 from muster_workers.data.parquet import to_parquet
-from muster_workers.failures import BadInput, JobFailure, blame, summary
-from muster_workers.kinds.analyze.counter import Count, count_macs
+from muster_workers.failures import OutOfMemory, first_line, on_out_of_memory
+from muster_workers.kinds.analyze import drawing, modules
+from muster_workers.kinds.analyze.experts import idle_parameters
+from muster_workers.kinds.analyze.fine_tuning import freeze, plan_step
 from muster_workers.kinds.analyze.fvcore_count import FvcoreReport, run_fvcore
-from muster_workers.kinds.analyze.inputs import as_arguments, described, make_tensors
-from muster_workers.kinds.analyze.modules import count_parameters, module_table
+from muster_workers.kinds.analyze.graph import collapsed
+from muster_workers.kinds.analyze.measuring import measure
 from muster_workers.kinds.base import Findings, Kind
-from muster_workers.models.base import ModelSource
-from muster_workers.models.sources import model_source
+from muster_workers.tracing.inputs import Input, described, shapes_only, with_values
+from muster_workers.tracing.subject import MOST_REAL_ELEMENTS, Built, Subject
+from muster_workers.tracing.trace import Trace
 
-# Past this, a model is never built in real memory.
-_MOST_REAL_ELEMENTS = 1_500_000_000
+_MOST_FOUND = 1000
 
 
 class Analyze(Kind[AnalyzeParams]):
     """One forward pass, on rank 0. It runs on shapes alone where it can, so no weights or memory are needed."""
 
-    _source: ModelSource
-    _revision: str | None
-    _real_elements = 0
-    """What a pass on real tensors would hold."""
-
     def run(self) -> Findings | None:
         if self.context.group.rank != 0:
             return None
+        params, subject, inputs = self.params, self._subject, self._inputs
         self.context.meter.expect(1, "models")
-        self._source = model_source(self.params, self.context.inputs)
-        self._revision = self._source.pin(with_weights=False)
-        warnings = []
-        try:
-            module, specs, count = self._count("meta")
-        except JobFailure as failure:
-            # Without a cause it is our own refusal, which real tensors would not change.
-            if failure.__cause__ is None or self._real_elements > _MOST_REAL_ELEMENTS:
-                raise
-            module, specs, count = self._count("cpu")
-            warnings.append(f"Counted on real tensors, since shapes alone failed: {_first_line(failure.__cause__)}")
-        if self.params.inputs is None and self.params.source == "python":
-            warnings.append(f"Guessed {described(specs)} from the first layer; give `inputs` to be sure")
-        macs, parameters = count.own_macs.total(), count_parameters(module)
-        print(f"{self.params.model} on {described(specs)}: {macs:,} MACs, {parameters.total:,} parameters")
-        self.context.save_artifact("modules.parquet", to_parquet(module_table(module, count)))
-        fvcore, fvcore_skipped = self._fvcore(module, specs)
-        for name, text in (
-            ("flop_table.txt", fvcore and fvcore.table),
-            ("flop_tree.txt", fvcore and fvcore.tree),
-        ):
+        built, trace = subject.traced(inputs, inferred=params.inputs is None, real=subject.real)
+        fine_tuning = self._fine_tuning(built, trace)
+        norms = modules.normalization_layers(built.module, trace, params.normalization_types)
+        parameters = modules.count_parameters(built.module, norms.values(), idle_parameters(built.module, trace))
+        print(f"{params.model} on {described(inputs)}: {trace.macs:,} MACs, {parameters.total:,} parameters")
+        rows = modules.module_rows(built, trace, norms)
+        self._save_tables(built, trace, rows)
+        self._save_graph(trace, rows)
+        fvcore, fvcore_skipped = self._fvcore(parameters.total, trace.activations)
+        for name, text in ("flop_table.txt", fvcore and fvcore.table), ("flop_tree.txt", fvcore and fvcore.tree):
             self.context.save_artifact(name, f"{text or fvcore_skipped}\n".encode())
-        self.context.meter.advance(1)
+        by_operator = Counter[str]()
+        for call in trace.calls:
+            by_operator[call.operator] += call.macs
+        devices = sorted(set(built.devices.values()))
         result = AnalyzeResult(
-            macs=macs,
-            flops=2 * macs,
+            macs=trace.macs,
+            flops=2 * trace.macs,
+            macs_by_operator=dict((+by_operator).most_common()),
             parameters=parameters,
-            inputs=[AnalyzedInput(**spec.model_dump()) for spec in specs],
-            uncounted_ops=count.uncounted_ops,
-            complete=not count.uncounted_ops,
+            normalization_layers=len(norms),
+            inputs=[each.reply() for each in inputs],
+            output_shapes=trace.output_shapes[""],
+            devices=devices,
+            on_one_device=len(devices) <= 1,
+            uncounted_ops=trace.uncounted_ops,
+            complete=not trace.uncounted_ops,
             fvcore=fvcore.count if fvcore else None,
             fvcore_skipped=fvcore_skipped,
-            revision=self._revision,
-            warnings=warnings,
+            found=self._found(rows),
+            fine_tuning=fine_tuning,
+            measured=self._measured(built) if params.measure else None,
+            revision=subject.revision,
+            warnings=subject.warnings,
         )
+        self.context.meter.advance(1)
         return Findings(result)
 
-    def _build(self, device: str) -> nn.Module:
-        with blame(self._source.failure, f"Cannot build {self.params.model}"), torch.device(device):
-            return self._source.build(self._revision).eval()
+    @cached_property
+    def _subject(self) -> Subject:
+        return Subject(self.params, self.context)
 
-    def _count(self, device: str) -> tuple[nn.Module, list[InputSpec], Count]:
-        params, module = self.params, self._build(device)
-        specs = params.inputs or self._source.example_inputs(module, params.batch_size, params.sequence_length)
-        weights = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
-        # A guess at the activations, until a pass has counted them.
-        self._real_elements = weights + 200 * sum(math.prod(spec.shape) for spec in specs)
-        hint = "" if params.inputs else " (inferred; give `inputs` if that is wrong)"
-        with (
-            blame(
-                self._source.failure if params.inputs else BadInput,
-                f"{params.model} fails on {described(specs)}{hint}",
-            ),
-            # Libraries skip their checks of a mask's values when they see fake tensors.
-            FakeTensorMode(allow_non_fake_inputs=True) if device == "meta" else nullcontext(),
-        ):
-            args, kwargs = as_arguments(specs, make_tensors(specs, device))
-            count = count_macs(module, lambda: module(*args, **kwargs), self.context.meter.beat)
-        self._real_elements = weights + count.activations
-        return module, specs, count
+    @cached_property
+    def _inputs(self) -> list[Input]:
+        if self.params.inputs:
+            return self._subject.cast(list(map(Input.of, self.params.inputs)))
+        return self._subject.inferred_inputs()
 
-    def _fvcore(self, module: nn.Module, specs: list[InputSpec]) -> tuple[FvcoreReport | None, str | None]:
-        """fvcore's report, or why there is none. Its failure never fails the job."""
-        if self._real_elements > _MOST_REAL_ELEMENTS:
-            return None, "fvcore needs real tensors, and this model or its inputs are too large for that"
+    def _fine_tuning(self, built: Built, trace: Trace) -> FineTuning | None:
+        params, subject = self.params, self._subject
+        if params.freeze_fraction is None and not params.trainable:
+            return None
+        if params.freeze_fraction is None and all(each.requires_grad for each in built.module.parameters()):
+            subject.warnings.append("Nothing is frozen; to train only `trainable`, set `freeze_fraction` to 1")
+        freeze(built.module, params.freeze_fraction or 0, params.trainable)
+        with subject.blamed_on(self._inputs, inferred=False):
+            plan, backward = plan_step(built, self._inputs, params.optimizer, self.context.meter.beat)
+        trace.uncounted_ops |= backward.uncounted_ops
+        return plan
+
+    def _found(self, rows: list[modules.ModuleRow]) -> list[FoundModule] | None:
+        if (suffix := self.params.find) is None:
+            return None
+        found = [FoundModule(**row) for row in rows if row["name"].endswith(suffix)]
+        if not 0 < len(found) <= _MOST_FOUND:
+            self._subject.warnings.append(f"{len(found):,} modules' names end in {suffix!r}; see modules.parquet")
+        return found[:_MOST_FOUND]
+
+    def _save_tables(self, built: Built, trace: Trace, rows: list[modules.ModuleRow]) -> None:
+        self.context.save_artifact("modules.parquet", to_parquet(modules.module_table(rows)))
+        self.context.save_artifact("operators.parquet", to_parquet(modules.operator_table(built.module, trace)))
+        self.context.save_artifact("layers.txt", modules.layer_list(rows).encode())
+
+    def _save_graph(self, trace: Trace, rows: list[modules.ModuleRow]) -> None:
+        warnings, marked = self._subject.warnings, set[str]()
+        for pattern in self.params.highlight:
+            marked |= (found := drawing.matching(rows, pattern))
+            warnings += [] if found else [f"`highlight`: no module's name or type matches {pattern!r}"]
+        dot = drawing.to_dot(collapsed(trace, rows, self.params.graph_depth), rows, self._inputs, marked)
+        self.context.save_artifact("graph.dot", dot.encode())
         try:
-            if any(weight.is_meta for weight in module.parameters()):
-                module = self._build("cpu")
-            return run_fvcore(module, specs, make_tensors(specs, "cpu")), None
+            self.context.save_artifact("graph.svg", drawing.to_svg(dot))
+        except FileNotFoundError:
+            print("There is no graph.svg, since Graphviz is not installed on this node")
+        except (OSError, subprocess.SubprocessError) as error:
+            warnings.append(f"There is no graph.svg; try a smaller `graph_depth`. {first_line(error)}")
+
+    def _fvcore(self, weights: int, activations: int) -> tuple[FvcoreReport | None, str | None]:
+        """fvcore's report, or why there is none. Its failure never fails the job."""
+        subject, inputs = self._subject, self._inputs
+        if weights > MOST_REAL_ELEMENTS:
+            return None, "this model is too large for fvcore, whose tracing is slow"
+        with suppress(Exception):
+            with torch.device("meta"):
+                module = subject.build()
+            return run_fvcore(module, inputs, shapes_only(inputs, "meta")), None
+        if weights + activations > MOST_REAL_ELEMENTS:
+            return None, "fvcore needs real tensors for this model, and its inputs are too large for that"
+        try:
+            module = subject.build()
+            return run_fvcore(module, inputs, with_values(inputs, module)), None
         except Exception as error:
-            return None, f"fvcore failed: {_first_line(error)}"
+            return None, f"fvcore failed: {first_line(error)}"
 
-
-def _first_line(error: BaseException) -> str:
-    return summary(error).splitlines()[0][:300]
+    def _measured(self, built: Built) -> Measurement:
+        params, subject, inputs = self.params, self._subject, self._inputs
+        needed, free = sum(each.nbytes for each in built.module.parameters()), psutil.virtual_memory().available
+        if needed > free:
+            raise OutOfMemory(
+                f"`measure` needs {needed / 1e9:,.1f} GB for the weights, and the node has {free / 1e9:,.1f}"
+            )
+        samples = (inputs[0].shape or [1])[0] if params.inputs else params.batch_size
+        with (
+            subject.blamed_on(inputs, inferred=False),
+            on_out_of_memory("To `measure`, try smaller inputs or a `dtype`"),
+        ):
+            return measure(subject.real(), inputs, samples, self.context.devices, self.context.meter.beat)

@@ -1,52 +1,148 @@
-"""Parameter counts, and the table of a model's modules."""
+"""Parameter counts, and the tables of a model's modules and operators."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 from torch import Tensor, nn
 
 from muster.wire.analyze import ParameterCounts
-from muster_workers.kinds.analyze.counter import Count
+from muster.wire.base import suggestion
+from muster_workers.failures import BadInput
+from muster_workers.tracing.subject import Built
+from muster_workers.tracing.tensors import dtype_name
+from muster_workers.tracing.trace import Trace
+
+_NORMALIZATION_CLASS = re.compile(r"Norm(alization)?(?![a-z])")
+_NORMALIZING_OPERATOR = re.compile(r"(batch|layer|group|instance|rms)_norm")
+_SHAPES = pa.list_(pa.list_(pa.int64()))
+_MODULE_COLUMNS = {
+    **dict.fromkeys(("name", "type"), pa.string()),
+    **dict.fromkeys(("calls", "macs", "own_macs", "parameters", "own_parameters", "trainable_parameters"), pa.int64()),
+    "output_shapes": _SHAPES,
+    **dict.fromkeys(("dtype", "device"), pa.string()),
+    "is_normalization": pa.bool_(),
+}
+_OPERATOR_COLUMNS = {
+    "module": pa.string(),
+    "operator": pa.string(),
+    "macs": pa.int64(),
+    "parameters": pa.int64(),
+    "output_shapes": _SHAPES,
+}
+
+ModuleRow = dict[str, Any]
 
 
-def count_parameters(module: nn.Module) -> ParameterCounts:
-    norms = (layer for layer in module.modules() if _is_normalization(layer))
+def normalization_layers(module: nn.Module, trace: Trace, more_types: Sequence[str]) -> dict[str, nn.Module]:
+    """By class name, since libraries write their own (LlamaRMSNorm, LayerNorm2d) without a common base; or by deed."""
+    layers = dict(module.named_modules())
+    classes = {name: {base.__name__ for base in type(layer).__mro__} for name, layer in layers.items()}
+    wanted, known = {each.rpartition(".")[2] for each in more_types}, set().union(*classes.values())
+    for absent in sorted(wanted - known):
+        raise BadInput(f"`normalization_types`: the model has no {absent}{suggestion(absent, known)}")
+    normalizing = {call.module for call in trace.calls if _NORMALIZING_OPERATOR.search(call.operator)}
+    computing = {call.module for call in trace.calls if call.macs}
+
+    def is_one(name: str) -> bool:
+        looks_it = name in normalizing or any(map(_NORMALIZATION_CLASS.search, classes[name]))
+        # A ConvNormActivation merely holds one.
+        holds_weights_elsewhere = any(any(True for _ in child.parameters()) for child in layers[name].children())
+        return bool(wanted & classes[name]) or (looks_it and name not in computing and not holds_weights_elsewhere)
+
+    return {name: layer for name, layer in layers.items() if is_one(name)}
+
+
+def count_parameters(module: nn.Module, norms: Iterable[nn.Module], idle: int | None) -> ParameterCounts:
+    """`idle` are those of the experts that a token is not sent to."""
+    total = elements(module.parameters())
     return ParameterCounts(
-        total=_elements(module.parameters()),
-        trainable=_elements(weight for weight in module.parameters() if weight.requires_grad),
-        buffers=_elements(module.buffers()),
-        normalization=_elements({weight for layer in norms for weight in layer.parameters(recurse=False)}),
+        total=total,
+        active=None if idle is None else total - idle,
+        trainable=elements(weight for weight in module.parameters() if weight.requires_grad),
+        buffers=elements(module.buffers()),
+        normalization=elements({weight for layer in norms for weight in layer.parameters()}),
     )
 
 
-def module_table(module: nn.Module, count: Count) -> pa.Table:
-    """A row for each module. `macs` and `parameters` include its children's, and the `own_` columns do not."""
-    macs = Counter[str]()
-    for name, own in count.own_macs.items():
-        steps = name.split(".") if name else []
-        for depth in range(len(steps) + 1):
-            macs[".".join(steps[:depth])] += own
-    return pa.Table.from_pylist(
-        [
+def module_rows(built: Built, trace: Trace, norms: Iterable[str]) -> list[ModuleRow]:
+    """`macs` and `parameters` include a module's children's, and the `own_` columns do not."""
+    own_macs, macs, norms = Counter[str](), Counter[str](), set(norms)
+    for call in trace.calls:
+        own_macs[call.module] += call.macs
+    for name, own in own_macs.items():
+        macs.update(dict.fromkeys(lineage(name), own))
+    # Asking a fake tensor anything is slow, so each is asked once.
+    facts = {
+        id(weight): (elements([weight]), weight.requires_grad, dtype_name(weight.dtype), built.devices.get(name, "cpu"))
+        for name, weight in built.module.named_parameters()
+    }
+    rows = []
+    for name, layer in built.module.named_modules():
+        weights = [facts[id(weight)] for weight in layer.parameters()]
+        rows.append(
             {
                 "name": name,
-                "type": type(layer).__name__,
-                "calls": count.calls[name],
+                "type": getattr(layer, "original_name", None) or type(layer).__name__,
+                "calls": trace.module_calls[name],
                 "macs": macs[name],
-                "own_macs": count.own_macs[name],
-                "parameters": _elements(layer.parameters()),
-                "own_parameters": _elements(layer.parameters(recurse=False)),
+                "own_macs": own_macs[name],
+                "parameters": sum(count for count, *_ in weights),
+                "own_parameters": sum(facts[id(weight)][0] for weight in layer.parameters(recurse=False)),
+                "trainable_parameters": sum(count for count, is_trainable, *_ in weights if is_trainable),
+                "output_shapes": trace.output_shapes.get(name, []),
+                "dtype": ", ".join(sorted({dtype for *_, dtype, _ in weights})) or None,
+                "device": ", ".join(sorted({device for *_, device in weights})) or None,
+                "is_normalization": name in norms,
             }
-            for name, layer in module.named_modules()
-        ]
+        )
+    return rows
+
+
+def module_table(rows: Sequence[ModuleRow]) -> pa.Table:
+    return pa.Table.from_pylist(rows, pa.schema(_MODULE_COLUMNS))
+
+
+def operator_table(module: nn.Module, trace: Trace) -> pa.Table:
+    sizes = {name: elements([weight]) for name, weight in module.named_parameters()}
+    rows = [
+        (call.module, call.operator, call.macs, sum(sizes.get(name, 0) for name in call.weights), call.output_shapes)
+        for call in trace.calls
+    ]
+    return pa.Table.from_pylist(
+        [dict(zip(_OPERATOR_COLUMNS, row, strict=True)) for row in rows], pa.schema(_OPERATOR_COLUMNS)
     )
 
 
-def _elements(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
+def layer_list(rows: Sequence[ModuleRow]) -> str:
+    """The table of modules, for people."""
+    lines: list[tuple[str, ...]] = [("MODULE", "TYPE", "OUTPUT", "MACS", "PARAMETERS", "TRAINABLE", "DTYPE", "DEVICE")]
+    for row in rows:
+        share = (
+            {0: "no", row["parameters"]: "yes"}.get(row["trainable_parameters"], "partly") if row["parameters"] else ""
+        )
+        counts = (f"{row[name]:,}" if row[name] else "" for name in ("macs", "parameters"))
+        shapes = shapes_text(row["output_shapes"])
+        lines.append(
+            (row["name"] or "(model)", row["type"], shapes, *counts, share, row["dtype"] or "", row["device"] or "")
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "".join(
+        "  ".join(map(format, line, map("{}{}".format, "<<<>><<<", widths))).rstrip() + "\n" for line in lines
+    )
 
 
-def _is_normalization(layer: nn.Module) -> bool:
-    # By name, since libraries write their own (LlamaRMSNorm, LayerNorm2d) without a common base.
-    return any("Norm" in base.__name__ for base in type(layer).__mro__)
+def shapes_text(shapes: Sequence[Sequence[int]]) -> str:
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes[:2]) + ", ..." * (len(shapes) > 2)
+
+
+def lineage(name: str) -> Iterator[str]:
+    """The model's own empty name, then each module on the way down to this one."""
+    steps = name.split(".") if name else []
+    return (".".join(steps[:depth]) for depth in range(len(steps) + 1))
+
+
+def elements(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors if not nn.parameter.is_lazy(tensor))

@@ -20,6 +20,7 @@ from muster_workers.data.parquet import table_of, to_parquet
 from muster_workers.data.places import Unreadable
 from muster_workers.data.webdataset import Index, index_shard
 from muster_workers.failures import BadInput, UserCodeFailed, blame, on_out_of_memory
+from muster_workers.hardware import hardware
 from muster_workers.iterators import mapped
 from muster_workers.kinds.base import Findings
 from muster_workers.kinds.commits import Partial
@@ -113,7 +114,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
                 table = table.append_column(name, pa.array(values))
             scores = to_parquet(table)
         self.context.meter.advance(len(skipped))
-        device = provenance.hardware(self.context.devices)
+        device = hardware(self.context.devices)
         weights = task.model.sha256 if self.params.source == "python" else None
         seconds = time.perf_counter() - started
         return UnitScores(scores=scores, skipped=skipped, seconds=seconds, device=device, factory_weights=weights)
@@ -232,7 +233,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
         uri = self.params.weights
-        return Checkpoint(self.context.inputs.file(uri), redact_uri(uri)) if uri else None
+        return Checkpoint.at(uri, self.context.inputs) if uri else None
 
     def _task(self, plan: EvaluatePlan) -> Task[Any]:
         if self._loaded_task is None:
@@ -260,7 +261,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         if params.code and self._source.code.sha256 != plan.code_sha256:
             raise BadInput(f"{redact_uri(params.code)} changed while the job ran; retry it")
         leads = self.context.group.rank == 0
-        if leads and params.model_folder and self._source.pin(with_weights=False) != plan.revision:
+        if leads and "model" in params.uris() and self._source.pin(with_weights=False) != plan.revision:
             raise BadInput(f"{params.model_folder} changed while the job ran; retry it")
         need = Need(params.task, plan.revision, checkpoint, getattr(torch, params.dtype))
         with (

@@ -1,0 +1,72 @@
+"""What one step of fine-tuning would cost."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from muster.wire.analyze import FineTuning, Optimizer, TrainingMemory
+from muster.wire.base import suggestion
+from muster_workers.failures import BadInput
+from muster_workers.kinds.analyze.modules import elements, lineage
+from muster_workers.tracing.inputs import Input, run_on
+from muster_workers.tracing.subject import Built
+from muster_workers.tracing.tensors import storage_of, tensors_in
+from muster_workers.tracing.trace import Trace, trace_backward, trace_pass
+
+_STATES = {"adam": 2, "sgd_momentum": 1, "sgd": 0}
+
+
+def freeze(module: nn.Module, fraction: float, trainable: Sequence[str]) -> None:
+    """Whole tensors, in the order in which the model declares them, until the next would pass the fraction."""
+    frozen, most = 0, fraction * elements(module.parameters())
+    for weight in module.parameters():
+        if (frozen := frozen + elements([weight])) > most * (1 + 1e-12):
+            break
+        weight.requires_grad_(False)
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    for prefix in trainable:
+        # `layers.1` means that layer, and not `layers.10` too.
+        names = [name for name in weights if prefix in lineage(name)] or [
+            name for name in weights if name.startswith(prefix)
+        ]
+        if not names:
+            known = {step for name in weights for step in lineage(name) if step}
+            raise BadInput(f"`trainable`: no parameter's name starts with {prefix!r}{suggestion(prefix, known)}")
+        for name in names:
+            weights[name].requires_grad_(weights[name].is_floating_point())
+
+
+def plan_step(
+    built: Built, inputs: list[Input], optimizer: Optimizer, beat: Callable[[], None]
+) -> tuple[FineTuning, Trace]:
+    """Runs autograd, so the backward pass and what is kept for it are those of the parameters that are trained."""
+    module, kept = built.module, dict[int, int]()
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[storage_of(tensor)] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with built.running(inputs) as tensors, torch.enable_grad():
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            forward, output = trace_pass(module, tensors, lambda: run_on(module, inputs, tensors), beat)
+        outputs = [each for each in tensors_in(output) if each.requires_grad]
+        for each in outputs:  # a loss keeps them
+            keep(each)
+        backward = trace_backward(module, outputs, beat)
+    state = [*module.parameters(), *module.buffers()]
+    trained, of_state = [each for each in module.parameters() if each.requires_grad], set(map(storage_of, state))
+    gradients = sum(each.nbytes for each in trained)
+    parts = {
+        "weights": sum(each.nbytes for each in state),
+        "gradients": gradients,
+        "optimizer": _STATES[optimizer] * gradients,
+        "activations": sum(size for storage, size in kept.items() if storage not in of_state),
+    }
+    plan = FineTuning(
+        trainable_share=elements(trained) / max(elements(module.parameters()), 1),
+        backward_flops=2 * backward.macs,
+        flops=2 * (forward.macs + backward.macs),
+        memory_bytes=TrainingMemory(**parts, total=sum(parts.values())),
+    )
+    return plan, backward

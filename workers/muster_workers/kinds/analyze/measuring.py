@@ -1,0 +1,85 @@
+"""Times a model on the job's device."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from muster.wire.analyze import Latency, Measurement
+from muster_workers.hardware import hardware
+from muster_workers.models.spreading import spread
+from muster_workers.tracing.inputs import Input, run_on, with_values
+from muster_workers.tracing.tensors import storage_of, tensors_in
+
+# Seconds, and the fewest and most passes.
+_WARM_UP = 0.3, 3, 100
+_TIMED = 1.5, 10, 1000
+
+
+def measure(
+    module: nn.Module, inputs: list[Input], samples: int, devices: list[torch.device], beat: Callable[[], None]
+) -> Measurement:
+    accelerators = [device for device in devices if device.type != "cpu"]
+    before = sum(map(torch.accelerator.memory_allocated, accelerators))
+    tensors = [each.to(devices[0]) for each in with_values(inputs, module)]
+    spread(module, devices)
+
+    def one_pass() -> float:
+        started = time.perf_counter()
+        run_on(module, inputs, tensors)
+        for device in accelerators:
+            torch.accelerator.synchronize(device)
+        beat()
+        return time.perf_counter() - started
+
+    with torch.no_grad():
+        _repeated(one_pass, *_WARM_UP)
+        for device in accelerators:
+            torch.accelerator.reset_peak_memory_stats(device)
+        seconds = _repeated(one_pass, *_TIMED)
+        peak = sum(map(torch.accelerator.max_memory_allocated, accelerators)) - before
+        if not accelerators:  # the CPU's allocator keeps no count
+            with _LiveBytes() as live:
+                one_pass()
+            peak = live.peak + sum(each.nbytes for each in (*module.parameters(), *module.buffers(), *tensors))
+    p50, p90, p99 = map(float, 1000 * np.percentile(seconds, [50, 90, 99]))
+    return Measurement(
+        device=hardware(devices),
+        iterations=len(seconds),
+        latency_ms=Latency(p50=p50, p90=p90, p99=p99),
+        samples_per_s=samples * len(seconds) / sum(seconds),
+        peak_memory_bytes=peak,
+    )
+
+
+def _repeated(one_pass: Callable[[], float], for_s: float, fewest: int, most: int) -> list[float]:
+    seconds: list[float] = []
+    while len(seconds) < fewest or (len(seconds) < most and sum(seconds) < for_s):
+        seconds.append(one_pass())
+    return seconds
+
+
+class _LiveBytes(TorchDispatchMode):
+    """The most that the tensors which operators make hold at once."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.peak = 0
+        self._live: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        given = set(map(storage_of, tensors_in((args, kwargs))))
+        for each in tensors_in(out):
+            if each.layout == torch.strided and (storage := storage_of(each)) not in given:
+                self._live[storage] = each.untyped_storage().nbytes()
+                weakref.finalize(each.untyped_storage(), self._live.pop, storage, None)
+        self.peak = max(self.peak, sum(list(self._live.values())))
+        return out

@@ -1,0 +1,1 @@
+"""Finds out whether a checkpoint will work with a model."""

@@ -1,0 +1,121 @@
+"""The user's own inputs: `.npy`, safetensors, or numbers as text."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from muster.wire import limits
+from muster.wire.base import suggestion
+from muster.wire.check import CheckInput
+from muster.wire.redaction import redact_uri
+from muster_workers.data.inputs import Inputs
+from muster_workers.data.text import TextFile
+from muster_workers.failures import BadInput, blame
+from muster_workers.models.weights import is_safetensors
+from muster_workers.tracing.inputs import Input
+from muster_workers.tracing.tensors import dtype_name
+
+_NUMBER = re.compile(r"(?i)[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.ASCII)
+
+
+def read_inputs(given: Sequence[CheckInput], usual: Sequence[Input], floats: torch.dtype, files: Inputs) -> list[Input]:
+    """`usual` are what the model is known to take, if anything is, and `floats` is its dtype."""
+    inputs = []
+    for place, spec in enumerate(given):
+        for name, values, is_text in _read(spec, files, alone=len(given) == 1):
+            like = (
+                next((each for each in usual if each.name == name), None) if name else next(iter(usual[place:]), None)
+            )
+            shape = (
+                spec.shape or [] if values is None else _shape(spec, name, values, like if is_text else None, is_text)
+            )
+            dtype = getattr(torch, spec.dtype) if spec.dtype else _dtype(None if is_text else values, like, floats)
+            if (
+                values is not None
+                and not dtype.is_floating_point
+                and not torch.equal(values.to(dtype).to(values.dtype), values)
+            ):
+                raise BadInput(f"{_called(spec, name)} holds values that are no {dtype_name(dtype)}; give its `dtype`")
+            inputs.append(Input(name, shape, dtype, None if values is None else values.reshape(shape)))
+    return inputs
+
+
+def _read(spec: CheckInput, files: Inputs, *, alone: bool) -> list[tuple[str | None, Tensor | None, bool]]:
+    """Each input's name, its values, and whether they were text."""
+    if spec.file is None:
+        return [(spec.name, None, False)]
+    path, shown = files.file(spec.file), redact_uri(spec.file)
+    with blame(BadInput, f"Cannot read {shown}"):
+        if _is_npy(path):
+            array = np.load(path, allow_pickle=False)
+            return [(spec.name, torch.from_numpy(array.astype(array.dtype.newbyteorder("="))), False)]
+        if not is_safetensors(path):
+            return [(spec.name, _numbers(path, shown), True)]
+        tensors = safetensors.torch.load_file(path)
+    if len(tensors) == 1 or spec.name in tensors:
+        return [(spec.name, tensors.get(spec.name or "", next(iter(tensors.values()))), False)]
+    if spec.name or not alone or not tensors:
+        raise BadInput(f"{shown} has no tensor {spec.name!r}{suggestion(spec.name or '', tensors)}")
+    # As `check` saves them: by their arguments' names, or else by their places.
+    in_order = sorted(tensors, key=lambda name: (len(name), name))
+    return [(name if name.isidentifier() else None, tensors[name], False) for name in in_order]
+
+
+def _shape(spec: CheckInput, name: str | None, values: Tensor, like: Input | None, is_text: bool) -> list[int]:
+    found = list(values.shape)
+    if spec.shape is None:
+        return like.shape if like and math.prod(like.shape) == values.numel() else found
+    if is_text and math.prod(spec.shape) != values.numel():
+        needed = f"its shape {spec.shape} takes {math.prod(spec.shape):,}"
+        raise BadInput(f"{_called(spec, name)} has {values.numel():,} numbers, but {needed}")
+    if not is_text and found != spec.shape:
+        raise BadInput(f"{_called(spec, name)} has the shape {found}, not {spec.shape}")
+    return spec.shape
+
+
+def _dtype(values: Tensor | None, like: Input | None, floats: torch.dtype) -> torch.dtype:
+    if values is None:
+        return like.dtype if like else floats
+    return floats if values.is_floating_point() else values.dtype  # NumPy saves float64 by default
+
+
+def _called(spec: CheckInput, name: str | None) -> str:
+    return f"The input {f'{name!r} ' if name else ''}in {redact_uri(spec.file or '')}"
+
+
+def _is_npy(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(6) == b"\x93NUMPY"
+
+
+def _numbers(path: Path, name: str) -> Tensor:
+    """A row for each line. Lines before the first number are a title or a header."""
+    if path.stat().st_size > limits.TEXT_INPUT_BYTES:
+        raise BadInput(f"{name} is over the limit of {limits.TEXT_INPUT_BYTES >> 20} MiB for text; save it as .npy")
+    rows: list[list[float]] = []
+    for number, line in enumerate(TextFile(path, name).lines(), 1):
+        cells = _cells(line.partition("#")[0], f"Line {number} of {name}")
+        wrong = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
+        if wrong and (rows or _NUMBER.fullmatch(cells[0])):
+            raise BadInput(f"Line {number} of {name} has {wrong[0]!r:.60}, which is not a number")
+        if cells and not wrong:
+            rows.append(list(map(float, cells)))
+    if not rows:
+        raise BadInput(f"{name} holds no line of numbers")
+    flat = torch.tensor([value for row in rows for value in row], dtype=torch.float64)
+    return flat.reshape(len(rows), -1) if len(set(map(len, rows))) == 1 else flat
+
+
+def _cells(line: str, place: str) -> list[str]:
+    text = re.sub(r"[\[\]()]", " ", line.replace("\N{MINUS SIGN}", "-")).strip().strip(",;")
+    if re.search(r"\d\"?([;\t]| +)\"?[-+]?\d", text):  # so a comma between digits is a decimal one
+        text = re.sub(r"(?<=\d),(?=\d)", ".", text)
+    if re.search(r"\d\s*[,;]\s*[,;]\s*[-+.\d]", text):
+        raise BadInput(f"{place} has an empty cell")
+    return re.findall(r"[^\s,;|\"']+", text)

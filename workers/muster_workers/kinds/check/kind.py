@@ -1,0 +1,181 @@
+import shutil
+import tempfile
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+from torch import Tensor, nn
+
+from muster.wire.check import CheckParams, CheckResult
+from muster.wire.jobs import ErrorCode, JobError
+from muster_workers.failures import BadInput, JobFailure, first_line
+from muster_workers.kinds.base import Findings, Kind
+from muster_workers.kinds.check import running
+from muster_workers.kinds.check.exporting import export
+from muster_workers.kinds.check.fit import Fit, fit_of, non_finite
+from muster_workers.kinds.check.forbidden import forbidden_in
+from muster_workers.kinds.check.input_files import read_inputs
+from muster_workers.kinds.check.reference import compare
+from muster_workers.models.weights import Checkpoint, some_of
+from muster_workers.tracing.inputs import Input, described, with_values
+from muster_workers.tracing.subject import Subject
+from muster_workers.user_code import seed_all
+
+_PROGRAM = "model.pt2"
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+class Check(Kind[CheckParams]):
+    """On rank 0 and on the CPU. All but the run itself works on a model that is larger than memory."""
+
+    def run(self) -> Findings | None:
+        if self.context.group.rank != 0:
+            return None
+        self.context.meter.expect(1, "models")
+        params, subject = self.params, self._subject
+        running.check_names(subject.sketch, params.outputs)
+        result = CheckResult(ok=False, revision=subject.revision)
+        fit = self._examine_checkpoint(result)
+        if self._inputs:
+            result.inputs = [each.reply() for each in self._inputs]
+            self._examine_pass(result, can_load=fit.can_load)
+        result.warnings = subject.warnings
+        faults = _faults(result)
+        result.ok = not faults
+        self.context.meter.advance(1)
+        return Findings(result, JobError(code=ErrorCode.CHECK_FAILED, message=". ".join(faults)) if faults else None)
+
+    @cached_property
+    def _subject(self) -> Subject:
+        subject = Subject(self.params, self.context)
+        subject.dtype = subject.dtype or subject.source.declared_dtype(subject.revision)
+        subject.checkpoint = subject.checkpoint or subject.source.own_checkpoint(subject.revision)
+        if not subject.checkpoint and self.params.source not in ("python", "exported"):
+            subject.warnings.append("There is no checkpoint to check, so the model has random weights; give `weights`")
+        return subject
+
+    @cached_property
+    def _inputs(self) -> list[Input]:
+        """Empty if they cannot be told, and nothing but the checkpoint was asked about."""
+        params, subject = self.params, self._subject
+        if params.inputs:
+            return subject.cast(read_inputs(params.inputs, self._usual_inputs, subject.floats, self.context.inputs))
+        try:
+            return subject.inferred_inputs()
+        except BadInput as error:
+            if params.forbidden_ops or params.outputs or params.export or not subject.checkpoint:
+                raise
+            subject.warnings.append(f"The model was not run. {error}")
+            return []
+
+    @cached_property
+    def _usual_inputs(self) -> list[Input]:
+        with suppress(BadInput):
+            return self._subject.inferred_inputs(quietly=True)
+        return []
+
+    def _examine_checkpoint(self, result: CheckResult) -> Fit:
+        subject, beat = self._subject, self.context.meter.beat
+        if not subject.checkpoint:
+            return Fit([], [], [], [])
+        own_names = subject.sketch.state_dict().keys()
+        state = subject.checkpoint.tensors(own_names)
+        fit = fit_of(state, subject.source.expected(subject.sketch, state))
+        result.missing, result.unexpected = fit.missing, fit.unexpected
+        result.mismatched = fit.wrong_shapes + fit.wrong_dtypes
+        result.non_finite = non_finite(state, dict(subject.sketch.named_buffers()), beat)
+        if any(name.endswith("_orig") for name in fit.unexpected):
+            subject.warnings.append(
+                "The checkpoint still has its pruning masks; call torch.nn.utils.prune.remove first"
+            )
+        if fit.wrong_dtypes and not self.params.dtype:
+            subject.warnings.append(f"If the model is to run in {fit.wrong_dtypes[0].found}, say so in `dtype`")
+        if self.params.reference:
+            reference = Checkpoint.at(self.params.reference, self.context.inputs).tensors(own_names)
+            result.reference, inconsistent = compare(state, reference, beat)
+            result.mismatched += inconsistent
+        return fit
+
+    def _examine_pass(self, result: CheckResult, *, can_load: bool) -> None:
+        params, subject, inputs = self.params, self._subject, self._inputs
+        needed = sum(each.nbytes for each in subject.sketch.parameters() if not nn.parameter.is_lazy(each))
+        fits_in_memory = needed < psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
+        can_run = can_load and fits_in_memory
+        try:
+            if params.forbidden_ops:
+                real = (lambda: self._model) if can_run else subject.build
+                built, trace = subject.traced(inputs, inferred=not params.inputs, real=real)
+                result.forbidden_in = forbidden_in(params.forbidden_ops, built.module, trace)
+                result.forbidden_ops = list(result.forbidden_in)
+            if can_run:
+                self._run_model(result)
+        except JobFailure as failure:
+            raise self._with_usual_inputs(failure) from failure.__cause__
+        if not can_run:
+            why = (
+                f"its {needed / 1e9:,.1f} GB do not fit in this node's memory"
+                if can_load
+                else "the checkpoint does not fit"
+            )
+            subject.warnings.append(f"The model was not run, since {why}")
+            result.export_error = why if params.export else None
+
+    @cached_property
+    def _model(self) -> nn.Module:
+        seed_all(0)
+        module = self._subject.real()
+        for layer in module.modules():  # a cache is no tensor, so it could be neither saved nor exported
+            if getattr(config := getattr(layer, "config", None), "use_cache", False):
+                config.use_cache = False  # type: ignore[union-attr]
+        return module
+
+    def _run_model(self, result: CheckResult) -> None:
+        params, subject, inputs, module = self.params, self._subject, self._inputs, self._model
+        tensors = with_values(inputs, module)
+        with subject.blamed_on(inputs, inferred=not params.inputs):
+            outputs = running.outputs_of(module, inputs, tensors, params.outputs)
+        names = (each.name or str(place) for place, each in enumerate(inputs))
+        self.context.save_artifact("inputs.safetensors", running.to_safetensors(dict(zip(names, tensors, strict=True))))
+        self.context.save_artifact("outputs.safetensors", running.to_safetensors(outputs))
+        result.outputs = [running.summary_of(*named) for named in outputs.items()]
+        result.non_finite += non_finite(outputs, outputs, self.context.meter.beat)
+        if silent := [name for name in params.outputs if not any(each.startswith(name) for each in outputs)]:
+            subject.warnings.append(f"These modules did not run, or gave no tensor: {some_of(silent)}")
+        if params.export:
+            self._export(result, tensors)
+
+    def _export(self, result: CheckResult, tensors: list[Tensor]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                text, takes_any_batch = export(self._model, self._inputs, tensors, path := Path(folder, _PROGRAM))
+            except Exception as error:
+                result.export_error = first_line(error)
+                return
+            with path.open("rb") as file, self.context.write_artifact(_PROGRAM) as upload:
+                shutil.copyfileobj(file, upload, 2**20)
+        self.context.save_artifact("model.txt", text.encode())
+        result.exported = f"exported:job://{self.context.assignment.job_id}/{_PROGRAM}"
+        if not takes_any_batch:
+            self._subject.warnings.append(f"The exported program takes only {described(self._inputs)}")
+
+    def _with_usual_inputs(self, failure: JobFailure) -> JobFailure:
+        """Where the user's inputs are not of the usual shape, they are the likely cause."""
+        usual, given = self._usual_inputs, self._inputs
+        if failure.__cause__ is None or not usual or [each.shape for each in usual] == [each.shape for each in given]:
+            return failure
+        files = ", ".join(each.file for each in self.params.inputs or [] if each.file)
+        return BadInput(f"{failure}. It usually takes {described(usual)}" + (f"; check {files}" if files else ""))
+
+
+def _faults(result: CheckResult) -> list[str]:
+    mismatched = [f"{each.name} (expected {each.expected}, found {each.found})" for each in result.mismatched]
+    listed = {
+        "Missing": result.missing,
+        "Unexpected": result.unexpected,
+        "Mismatched": mismatched,
+        "NaN or Inf in": result.non_finite,
+        "Forbidden": [f"{name} in {modules[0]}" for name, modules in result.forbidden_in.items()],
+        "Not exported": [result.export_error] if result.export_error else [],
+    }
+    return [f"{what}: {some_of(names)}" for what, names in listed.items() if names]

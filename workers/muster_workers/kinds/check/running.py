@@ -1,0 +1,58 @@
+"""Runs the model once on real tensors, and keeps what it gives."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from muster.wire.base import suggestion
+from muster.wire.check import SavedOutput
+from muster_workers.failures import BadInput
+from muster_workers.tracing.inputs import Input, run_on
+from muster_workers.tracing.tensors import dtype_name, named_tensors
+
+OUTPUT = "output"
+
+
+def check_names(module: nn.Module, names: Sequence[str]) -> None:
+    known = dict(module.named_modules(remove_duplicate=False))
+    for name in names:
+        if name not in known:
+            raise BadInput(f"`outputs`: the model has no module {name!r}{suggestion(name, known)}")
+
+
+def outputs_of(
+    module: nn.Module, inputs: list[Input], tensors: list[Tensor], names: Sequence[str]
+) -> dict[str, Tensor]:
+    """The model's own as `output`, and the named modules' under their names. A second call of one is `NAME#2`."""
+    inner, calls = dict[str, Tensor](), Counter({OUTPUT: 1})
+
+    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        calls[name] += 1
+        label = f"{name}#{calls[name]}" if calls[name] > 1 else name
+        inner.update(
+            (each, tensor.clone()) for each, tensor in named_tensors(output, label)
+        )  # before a change in place
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name in dict.fromkeys(names):
+            hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(keep, name)))
+        output = run_on(module, inputs, [each.clone() for each in tensors])
+    return dict(named_tensors(output, OUTPUT)) | inner
+
+
+def summary_of(name: str, tensor: Tensor) -> SavedOutput:
+    values = (tensor.abs() if tensor.is_complex() else tensor).to_dense().double()
+    finite = values[values.isfinite()]
+    least, most = map(float, finite.aminmax()) if finite.numel() else (None, None)
+    return SavedOutput(name=name, shape=list(tensor.shape), dtype=dtype_name(tensor.dtype), min=least, max=most)
+
+
+def to_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
+    apart = {name: each.to_dense().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    return safetensors.torch.save(apart, {"muster_format_version": "1"})

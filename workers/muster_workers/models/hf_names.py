@@ -1,0 +1,50 @@
+"""The names under which transformers accepts a model's weights."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from muster_workers.models.weights import Expected, expected_of
+
+# Buffers that older releases saved.
+_ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+
+
+def expected(module: Any, names: Collection[str]) -> Expected:
+    """A file may have the module's own names or those that are published, with the base model's prefix or without."""
+    stand_ins: dict[int, torch.Tensor] = {}
+    own = {
+        name: stand_ins.setdefault(id(each), torch.empty(each.shape, dtype=each.dtype, device="meta"))
+        for name, each in module.state_dict(keep_vars=True).items()
+    }
+    prefix = f"{module.base_model_prefix}."
+    renamings: list[Callable[[str], str]] = [str, lambda name: name.removeprefix(prefix)]
+    if not any(name.startswith(prefix) for name in own):
+        renamings.append(lambda name: prefix + name)
+    layouts = [
+        {spell(rename(name)): each for name, each in layout.items()}
+        for layout in (own, revert_weight_conversion(module, dict(own)))
+        for rename in renamings
+        for spell in (str, _as_in_tensorflow, _as_with_old_weight_norm)
+    ]
+    return expected_of(layouts, names)._replace(
+        may_lack=_any_of(module._keys_to_ignore_on_load_missing or ()),
+        may_add=_any_of((*(module._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED)),
+    )
+
+
+def _as_in_tensorflow(name: str) -> str:
+    return name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+
+
+def _as_with_old_weight_norm(name: str) -> str:
+    return name.replace("parametrizations.weight.original0", "weight_g").replace(
+        "parametrizations.weight.original1", "weight_v"
+    )
+
+
+def _any_of(patterns: Iterable[str]) -> Callable[[str], object]:
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").search

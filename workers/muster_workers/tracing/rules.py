@@ -1,0 +1,82 @@
+"""The multiply-accumulates of each operator that holds matrix work."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+Rule = Callable[[Sequence[Any], Any], int]
+"""From an operator's arguments and output to its MACs."""
+
+
+def _product(left: int) -> Rule:
+    """Each element of the output is one dot product along the left operand's last axis."""
+    return lambda args, out: int(out.numel() * args[left].size(-1))
+
+
+def _convolution(source: Tensor, weight: Tensor, out: Tensor, transposed: bool) -> int:
+    return int((source if transposed else out).numel() * math.prod(weight.shape[1:]))
+
+
+def _convolution_backward(args: Sequence[Any], _: Any) -> int:
+    gradient, source, weight, transposed, wanted = *args[:3], args[7], args[10]
+    return _convolution(source, weight, gradient, transposed) * int(sum(wanted[:2]))
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> int:
+    """By the query's heads, which may be more than the key's."""
+    return int(math.prod(query.shape[:-1]) * key.size(-2) * (query.size(-1) + value.size(-1)))
+
+
+def _grouped(args: Sequence[Any], out: Tensor) -> int:
+    """With two flat operands the groups divide the inner axis, so they share its work."""
+    left, right = args[:2]
+    return int(left.numel() * right.size(-1) if left.ndim == right.ndim == 2 else out.numel() * left.size(-1))
+
+
+def _trilinear(args: Sequence[Any], out: Tensor) -> int:
+    """As `nn.Bilinear` runs it, and its backward: one input with the weight, and then with the other."""
+    extents: dict[int, int] = {}
+    for operand, absent in zip(args[:3], args[3:6], strict=True):
+        axes = (axis for axis in range(operand.ndim + len(absent)) if axis not in absent)
+        extents |= zip(axes, operand.shape, strict=True)
+    summed_last = [extents[axis] for axis in args[6] if axis not in args[5]]
+    return math.prod(extents.values()) + out.numel() * math.prod(summed_last)
+
+
+_FUSED_ATTENTION = [
+    f"aten._scaled_dot_product_{kind}" for kind in ("flash_attention", "efficient_attention", "cudnn_attention")
+]
+
+RULES: dict[str, Rule] = {
+    **{f"aten.{name}": _product(0) for name in ("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm")},
+    **{f"aten.{name}{tail}": _product(1) for name in ("addmm", "baddbmm", "addmv") for tail in ("", "_")},
+    "aten._addmm_activation": _product(1),
+    "aten.addbmm": lambda args, out: int(args[1].numel() * args[2].size(-1)),
+    "aten._trilinear": _trilinear,
+    **dict.fromkeys(("aten._grouped_mm", "transformers.grouped_mm_fallback"), _grouped),
+    **dict.fromkeys(
+        ("aten.convolution", "aten._convolution"), lambda args, out: _convolution(args[0], args[1], out, args[6])
+    ),
+    "aten.convolution_backward": _convolution_backward,
+    "torchvision.deform_conv2d": lambda args, out: _convolution(args[0], args[1], out, False),
+    **dict.fromkeys(
+        (*_FUSED_ATTENTION, "aten._scaled_dot_product_flash_attention_for_cpu", "higher_order.flex_attention"),
+        lambda args, out: _attention(*args[:3]),
+    ),
+    # Twice the forward pass. What a fused kernel recomputes to save memory is not the model's work.
+    "aten._scaled_dot_product_flash_attention_for_cpu_backward": lambda args, out: 2 * _attention(*args[1:4]),
+}
+
+_MAY_HOLD_MATRIX_WORK = re.compile(
+    r"mm(_|$)|matmul|conv(?!ert)|attention|transformer|rnn|lstm|gru|linear(?!\dd)(?<!ilinear)|linalg_(?!vector_norm|cross)"
+    r"|dist|solve|cholesky|fft|addr|ormqr|geqrf|matrix_exp"
+)
+_HARMLESS = re.compile(r"(prim|prims|profiler)\.|torchvision\._?(nms|(ps_)?roi_)")
+
+
+def may_hold_matrix_work(name: str) -> bool:
+    """ATen's operators are known by name. Any other library's may hold anything."""
+    return bool(_MAY_HOLD_MATRIX_WORK.search(name)) if name.startswith("aten.") else not _HARMLESS.match(name)

@@ -1,0 +1,210 @@
+"""Records what one pass computes: each call of an operator, its MACs, and where its inputs came from."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from muster_workers.tracing.rules import RULES, may_hold_matrix_work
+from muster_workers.tracing.tensors import storage_of, tensors_in
+
+# What is computed on the values that these hand out cannot be seen.
+_LEAVES_TORCH = ("numpy", "__array__", "__dlpack__")
+
+
+@dataclass(slots=True)
+class Call:
+    """Of a function as the model's code names it, such as `linear`. It may stand for several of ATen's operators."""
+
+    operator: str
+    module: str
+    """The innermost that was running."""
+    macs: int = 0
+    sources: set[int] = field(default_factory=set)
+    """The earlier calls whose outputs it read. The model's inputs are -1, -2 and so on."""
+    weights: set[str] = field(default_factory=set)
+    output_shapes: list[list[int]] = field(default_factory=list)
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    results: set[int] = field(default_factory=set)
+    """The calls that made the model's outputs."""
+    module_calls: Counter[str] = field(default_factory=Counter)
+    output_shapes: dict[str, list[list[int]]] = field(default_factory=dict)
+    """Of each module's first call."""
+    used: set[tuple[str, str]] = field(default_factory=set)
+    """Every function and operator, each with a module in which it ran."""
+    uncounted_ops: Counter[str] = field(default_factory=Counter)
+    choices: list[tuple[str, int, int]] = field(default_factory=list)
+    """Each time that a module picked the best few of something: its name, how many, and out of how many."""
+    activations: int = 0
+    """The elements of all tensors that the pass made."""
+
+    @property
+    def macs(self) -> int:
+        return sum(call.macs for call in self.calls)
+
+
+def trace_pass(
+    module: nn.Module, inputs: Sequence[Tensor], forward: Callable[[], object], on_operator: Callable[[], None]
+) -> tuple[Trace, object]:
+    """Gives what `forward` gave, too."""
+    operators = _Operators(module, inputs, on_operator)
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(layer.register_forward_pre_hook(partial(operators.enter, name), prepend=True))
+                hooks.enter_context(layer.register_forward_hook(operators.leave, always_call=True))
+        with _unfused(), _Functions(operators), operators:
+            output = forward()
+    trace = operators.trace
+    trace.results = operators.makers_of(tensors_in(output))
+    trace.output_shapes[""] = [list(each.shape) for each in tensors_in(output)]
+    return trace, output
+
+
+def trace_backward(module: nn.Module, outputs: Sequence[Tensor], on_operator: Callable[[], None]) -> Trace:
+    operators = _Operators(module, [], on_operator)
+    with _unfused(), operators:
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    return operators.trace
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, operators: "_Operators") -> None:
+        super().__init__()
+        self._operators = operators
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) == "__get__":
+            return func(*args, **kwargs or {})
+        if name in _LEAVES_TORCH:
+            self._operators.trace.uncounted_ops["Tensor.numpy"] += 1
+        self._operators.begin_function(name.partition(".")[0])
+        try:
+            return func(*args, **kwargs or {})
+        finally:
+            self._operators.begin_function("")
+
+
+class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, module: nn.Module, inputs: Sequence[Tensor], on_operator: Callable[[], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace = Trace()
+        self._on_operator = on_operator
+        self._running = [""]
+        self._function = ""
+        self._call: Call | None = None
+        # By storage, so that views and changes in place need no following.
+        self._makers = {storage_of(each): -place for place, each in enumerate(inputs, 1)}
+        weights = (named for named in module.named_parameters() if not nn.parameter.is_lazy(named[1]))
+        self._weights = {storage_of(weight): name for name, weight in weights}
+
+    def enter(self, name: str, *_: object) -> None:
+        self._running.append(name)
+        self.trace.module_calls[name] += 1
+
+    def leave(self, _: nn.Module, __: object, output: object) -> None:
+        self.trace.output_shapes.setdefault(self._running.pop(), [list(each.shape) for each in tensors_in(output)])
+
+    def begin_function(self, name: str) -> None:
+        self._function, self._call = name, None
+        if name:
+            self.trace.used.add((name, self._running[-1]))
+
+    def makers_of(self, tensors: Sequence[Tensor]) -> set[int]:
+        return {self._makers[storage] for storage in map(storage_of, tensors) if storage in self._makers}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        if name == "prim.device":
+            return func(*args, **kwargs)
+        self.trace.used.add((name, self._running[-1]))
+        if name.startswith("aten.") and name not in RULES and _is_composite(func):
+            with self:  # under inference_mode, `linear` and its like arrive whole
+                return func.decompose(*args, **kwargs)
+        is_fake_grouped = name == "aten._grouped_mm" and isinstance(args[0], FakeTensor)
+        out = _grouped_product_of(*args, **kwargs) if is_fake_grouped else func(*args, **kwargs)
+        self._record(name, func, (args, kwargs), out)
+        self._on_operator()
+        return out
+
+    def _record(self, name: str, func: Any, arguments: tuple[Any, Any], out: Any) -> None:
+        trace, made = self.trace, tensors_in(out)
+        read, written = set(map(storage_of, tensors_in(arguments))), set(map(storage_of, made))
+        if name == "aten.lift_fresh":  # a literal, whose storage may have an address that was another's
+            self._makers.pop(written.pop(), None)
+            return
+        if written and written <= read and not _changes_in_place(func):
+            return
+        call = self._current_call(name)
+        call.sources |= {self._makers[storage] for storage in read if storage in self._makers} - {len(trace.calls) - 1}
+        call.weights |= {self._weights[storage] for storage in read if storage in self._weights}
+        call.output_shapes = [list(each.shape) for each in made[:1]]
+        self._makers |= dict.fromkeys(written, len(trace.calls) - 1)
+        trace.activations += sum(each.numel() for each in made) if written - read else 0
+        if name in RULES:
+            call.macs += RULES[name](arguments[0], out)
+        elif _is_uncounted(name):
+            trace.uncounted_ops[name] += 1
+        elif name in ("aten.topk", "aten.argmax", "aten.max") and made[0].numel():
+            self._note_choice(arguments[0], made[0], is_top_k=name == "aten.topk")
+
+    def _current_call(self, name: str) -> Call:
+        if self._call is None or not self._function:
+            self._call = Call(self._function.strip("_") or name.partition(".")[2], self._running[-1])
+            self.trace.calls.append(self._call)
+        return self._call
+
+    def _note_choice(self, args: Any, chosen: Tensor, *, is_top_k: bool) -> None:
+        count = args[1] if is_top_k else 1
+        self.trace.choices.append((self._running[-1], count, args[0].numel() * count // chosen.numel()))
+
+
+def _grouped_product_of(left: Tensor, right: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """torch's own shape rule is that of its GPU kernel, which refuses float32."""
+    groups = [len(offs)] if offs is not None and left.ndim == right.ndim else left.shape[:-2] * (right.ndim - 2)
+    return left.new_empty(*groups, left.size(-2), right.size(-1))
+
+
+@cache
+def _name_of(func: Any) -> str:
+    return str(func.overloadpacket) if hasattr(func, "overloadpacket") else f"{func.namespace}.{func.name()}"
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    return bool(func._can_decompose())
+
+
+@cache
+def _changes_in_place(func: Any) -> bool:
+    return not hasattr(func, "_schema") or func._schema.is_mutable
+
+
+_is_uncounted = cache(may_hold_matrix_work)
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """Make transformer layers and RNNs run as the products that they stand for."""
+    fast_path, mkldnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        torch.backends.mkldnn.enabled = mkldnn
