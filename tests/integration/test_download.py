@@ -84,19 +84,21 @@ def test_each_row_is_stored_or_has_an_error_class(ranks, site):
         site.add("caf%C3%A9%20x", b"body").replace("caf%C3%A9%20x", "café x"): (None, 0),
         site.add("gone", replies(404)): ("http_404", 1),
         site.add("down", replies(503)): ("http_503", 5),
-        site.add("closed", replies(429, Retry_After=3600)): ("http_429", 1),
+        site.add("far", replies(404, Retry_After="Mon, 01 Jan 99999999999 00:00:00 GMT")): ("http_404", 1),
         site.add("big", bytes(1001)): ("too_large", 1),
         site.add("part", replies(206)): ("http_206", 1),
         site.add("cut", cut_short): ("truncated", 4),
         site.add("local", replies(302, Location="file:///etc/passwd")): ("redirect", 1),
         "http://127.0.0.1:1/refused": ("connection", 0),
-        **dict.fromkeys(["", "not a url", "file:///etc/passwd", "http://[bad", "http://"], ("bad_url", 0)),
+        **dict.fromkeys(
+            ["", "not a url", "file:///etc/passwd", "http://[bad", "http://[::1]@/x", "http://"], ("bad_url", 0)
+        ),
     }
     ended = ranks.succeed("download", urls=list(expected), max_failure_rate=1, max_bytes=1000)
     found = {row["url"]: (row["error_class"], site.hits_on(row["url"])) for row in ended.rows("00000.parquet")}
     assert found == expected
     assert {data for name, data in ended.members().items() if not name.endswith(".json")} == {b"body"}
-    assert (ended.result["succeeded"], ended.result["errors"]["bad_url"]) == (6, 5)
+    assert (ended.result["succeeded"], ended.result["errors"]["bad_url"]) == (6, 6)
 
 
 def test_only_allowed_addresses_are_reached_even_by_redirect(ranks, site):
@@ -139,9 +141,16 @@ def test_by_default_a_reply_may_take_long_but_not_trickle(ranks, site, monkeypat
             handler.wfile.write(bytes(2**18))
             time.sleep(0.15)
 
+    def webcam(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        while handler.wfile.write(bytes(2**16)):
+            time.sleep(0.1)
+
     monkeypatch.setattr("muster_workers.net.fetcher._PATIENCE_S", 0.8)
-    urls = [site.add("steady", steady), site.add("drip", drip)]
-    assert ranks.run("download", urls=urls).column("error_class") == [None, "timeout"]
+    monkeypatch.setattr("muster_workers.net.fetcher._UNKNOWN_SIZE_S", 1)
+    absurd = site.add("absurd", lambda handler: handler.reply(200, Content_Length=2**64 - 1))
+    urls = [site.add("steady", steady), site.add("drip", drip), site.add("webcam", webcam), absurd]
+    assert ranks.run("download", urls=urls).column("error_class") == [None, "timeout", "timeout", "too_large"]
     assert site.hits_on(urls[0]) == 1
 
 
@@ -190,14 +199,17 @@ def test_a_retry_fetches_only_the_rows_that_failed(ranks, site, format):
 def test_a_shard_that_was_not_written_in_full_is_never_visible(ranks, site, monkeypatch):
     def fail_in_shard_1(tar, name, *rest, add=TarWriter.add):
         if name == "000013.bin":
+            seen_in_mid_write.extend(each.key for each in open_storage(ranks.store).walk(layout.job_folder(job_id)))
             raise StorageFailed("the disk broke")
         return add(tar, name, *rest)
 
     urls, job_id = [site.add("a", bytes([number]) * 2**19) for number in range(15)], uuid.uuid4().hex
+    seen_in_mid_write = []  # which is what a kill at that moment would leave
     with monkeypatch.context() as broken:
         broken.setattr(TarWriter, "add", fail_in_shard_1)
         assert "the disk broke" in ranks.refuse("download", "storage", urls=urls, shard_size=10, job_id=job_id)
-    assert not [each for each in open_storage(ranks.store).walk(layout.job_folder(job_id)) if "00001" in each.key[-13:]]
+    assert seen_in_mid_write
+    assert not [key for key in seen_in_mid_write if "/00001" in key[-17:]]
     ended = ranks.succeed("download", urls=urls, shard_size=10, job_id=job_id, attempt=2)
     assert ended.members("00001.tar")["000013.bin"] == bytes([13]) * 2**19
 

@@ -91,6 +91,10 @@ def test_a_large_file_starts_over_when_it_must(ranks, site):
 
     assert stored(ranks, site.add("a", changing)) == NEW
     assert stored(ranks, site.add("a", of_unknown_size)) == OLD
+    assert (
+        stored(ranks, site.add("a", lambda each: each.reply(400) if each.headers["Range"] else each.reply(200, OLD)))
+        == OLD
+    )
     with Site() as plain:
         plain.knows_ranges, cuts = False, [None, CUT, CUT]
         assert stored(ranks, plain.add("a", lambda handler: handler.send_file(OLD, cuts.pop(), ETag='"1"'))) == OLD

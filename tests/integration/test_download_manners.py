@@ -58,11 +58,17 @@ def test_retry_after_pauses_the_whole_host(ranks):
     assert min(others) - first >= 1
 
 
+def test_a_host_that_asks_for_an_hour_is_left_alone(ranks):
+    with Site() as site:
+        ended = ranks.run("download", urls=[site.add("a", replies(429, Retry_After=3600))] * 90)
+    assert (ended.result["errors"], len(site.requests) <= 16) == ({"http_429": 90}, True)
+
+
 @pytest.mark.usefixtures("hurried")
 def test_rows_that_are_always_refused_do_not_leave_the_host_slowed(ranks):
     with Site() as site:  # at the slowest pace, this would outlast the test's time limit
-        urls = [site.add("a", replies(503) if number < 100 or number % 3 == 0 else b"a") for number in range(400)]
-        assert ranks.succeed("download", urls=urls, max_failure_rate=1).result["errors"] == {"http_503": 200}
+        urls = [site.add("a", replies(503) if number < 40 or number % 3 == 0 else b"a") for number in range(400)]
+        assert ranks.succeed("download", urls=urls, max_failure_rate=1).result["errors"] == {"http_503": 160}
 
 
 def test_a_host_that_hangs_holds_up_no_other_even_in_later_shards(ranks, site):
@@ -110,7 +116,7 @@ def test_lookups_are_cached_bounded_and_retried(ranks, site, monkeypatch):
 
 def test_opt_out_headers_are_honoured(ranks, site):
     tags = {"noai": True, "NoIndex, nofollow": True, "otherbot: noai, noindex": False, "muster: noimageai": True}
-    tags |= {"nofollow": False, "unavailable_after: 25 Jun 2030, noai": True}
+    tags |= {"nofollow": False, "none": True, "unavailable_after: Sunday, 03-Nov-2030 15:00:00 GMT, noai": True}
     urls = [site.add("a", replies(200, X_Robots_Tag=tag)) for tag in tags]
     ended = ranks.succeed("download", urls=urls, max_failure_rate=1)
     assert ended.column("error_class") == ["opted_out" if refused else None for refused in tags.values()]

@@ -127,7 +127,7 @@ def test_an_output_that_holds_another_dataset_is_refused(ranks, site, tmp_path, 
     assert "other params" in ranks.refuse("download", **params, format="files")
     assert site.hits_on(other) == 0
     second = ranks.succeed("download", **params, retry_of=first)
-    assert "with 2 files in shard 00000, where this job got 1" in ranks.refuse("download", **params)
+    assert "sample 00000001, which this job did not get" in ranks.refuse("download", **params)
     assert storage.children("") == ["00000.parquet", "00000.tar", "00000_stats.json", "dataset.json", "notes.txt"]
     assert (storage.get("00000.tar"), second.result["succeeded"]) == (second.read("00000.tar"), 2)
 

@@ -94,14 +94,35 @@ def test_parts_may_differ_in_their_columns(ranks, site, tmp_path):
         ("m.csv", "url,caption\n{0},a\n{0},one, two\n{0},b\n", "Line 3 of"),
         ("m.csv", 'url,caption\n{0},a\n{0},"never closed\n{0},b\n', "line 3 of"),
         ("m.jsonl", '{{"url": "{0}"}}\n{{"url": "{0}\n{{"url": "{0}"}}\n', "Line 2 of"),
+        ("m.csv", 'url,caption\n{0},a\n{0},"Hello\n{0},pizza 12"\n', "line 3 of"),
+        ("m.csv", "url,caption\n{0},café\n{0},caf\udcc3\n{0},b\n", "Line 3 of"),
         ("m.json", '["{0}", 7, "{0}"]', "Item 2 of"),
     ],
 )
 def test_a_row_that_cannot_be_read_is_a_failure_in_its_place(ranks, site, tmp_path, name, content, words):
-    (tmp_path / name).write_text(content.format(site.add("a", b"a")))
+    (tmp_path / name).write_text(content.format(site.add("a", b"a")), errors="surrogateescape")
     ended = ranks.succeed("download", manifest=str(tmp_path / name), max_failure_rate=0.5)
     assert ended.column("error_class") == [None, "bad_row", None]
     assert words in ended.column("error_message")[1]
+
+
+def test_a_parquet_cell_that_python_cannot_hold_costs_its_row(ranks, site, tmp_path):
+    days = pa.array([0, 2**31 - 1, 0], pa.int32()).cast(pa.date32())
+    table = pa.table({"url": [site.add("a", b"a")] * 3, "day": days, "caption": [b"a cat"] * 3})
+    pq.write_table(table, tmp_path / "m.parquet")
+    ended = ranks.succeed("download", manifest=str(tmp_path / "m.parquet"), max_failure_rate=0.5)
+    assert (ended.result["errors"], ended.members()["00000002.txt"]) == ({"bad_row": 1}, b"a cat")
+
+
+def test_a_stray_file_beside_the_manifests_does_not_undo_a_retry(ranks, site, tmp_path):
+    good = site.add("a", b"a")
+    (tmp_path / "m.txt").write_text(f"{good}\n{site.add('b', replies(404, 200))}")
+    first = ranks.run("download", manifest=str(tmp_path))
+    (tmp_path / "run.log").write_text("hello")
+    assert (ranks.succeed("download", manifest=str(tmp_path), retry_of=first).result["failed"], site.hits_on(good)) == (
+        0,
+        1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,7 +161,7 @@ def test_an_s3_prefix_is_its_files_unless_they_are_manifests(ranks, site, bucket
     for name, body in files.items():
         put(f"set/{name}", body)
     put("set2/other.jpg", b"not under it")
-    put("lists/a.txt", site.add("a", b"a").encode())
+    put("lists/part-00000", site.add("a", b"a").encode())
 
     def fetched(**params):
         ended = ranks.succeed("download", format="files", **params)
@@ -149,7 +170,7 @@ def test_an_s3_prefix_is_its_files_unless_they_are_manifests(ranks, site, bucket
     assert fetched(manifest=f"{root}/set") == files
     assert list(fetched(manifest=f"{root}/set/", patterns=["*.txt", "dogs/"])) == ["cats/1.txt", "dogs/1.jpg"]
     assert fetched(manifest=f"{root}/lists") == {"a": b"a"}
-    assert list(fetched(manifest=f"{root}/lists", patterns=["*"])) == ["a.txt"]
+    assert list(fetched(manifest=f"{root}/lists", patterns=["*"])) == ["part-00000"]
     assert "matches ['*.png']" in ranks.refuse("download", manifest=f"{root}/set", patterns=["*.png"])
 
 

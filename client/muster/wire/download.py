@@ -78,7 +78,7 @@ class DownloadParams(Params):
     content: Literal["any", "image"] = "any"
     resize: Annotated[Resize | None, BeforeValidator(_as_resize, json_schema_input_type=Resize | int | None)] = None
     """A number stands for `{"size": N}`."""
-    max_bytes: int | None = Field(None, ge=1, le=2**50)
+    max_bytes: int | None = Field(None, ge=1, le=limits.DOWNLOADED_FILE_BYTES)
     """Of one file."""
     max_failure_rate: float = Field(0.25, ge=0, le=1)
     """The job fails if a larger share of its rows does."""

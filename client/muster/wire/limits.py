@@ -16,6 +16,8 @@ WORKERS = 4096
 UPLOAD_BYTES = 50 * 2**30
 FETCHED_INPUT_BYTES = UPLOAD_BYTES
 """Of a manifest, table, weights or code that come over HTTP."""
+DOWNLOADED_FILE_BYTES = 5 * 2**40
+"""S3's largest object."""
 ARCHIVE_MEMBERS = 1_000_000
 PATTERN_FILES = 100_000
 COMPARED_SAMPLES = 2_000_000

@@ -34,6 +34,8 @@ def head_of(file: TextFile) -> str:
 
 
 def _row(name: str, value: Any, file: TextFile) -> JsonRow:
+    if file.is_damaged and (fault := file.fault_in(json.dumps(value, ensure_ascii=False), name)):
+        return JsonRow(name, {}, fault)
     if isinstance(value, dict):
         return JsonRow(name, value)
     return JsonRow(name, {}, f"{name.capitalize()} of {file.name} is not a JSON object")
@@ -48,7 +50,9 @@ def _lines(file: TextFile) -> Iterator[JsonRow]:
             yield _row(f"line {number}", _DECODER.decode(line), file)
         except (ValueError, RecursionError) as error:
             fault = f"Line {number} of {file.name} is not JSON ({_cause(error)}); write one object a line, or one array"
-            if is_first and line.rstrip().endswith(("{", "[")):  # the whole file is one indented object
+            if (
+                is_first and file.suffix == ".json" and line.rstrip().endswith(("{", "["))
+            ):  # the whole file is one indented object
                 raise BadInput(fault) from None
             yield JsonRow(f"line {number}", {}, fault)
         is_first = False

@@ -20,7 +20,7 @@ from muster_workers.data.json_types import array_of, kind_of, type_for
 from muster_workers.data.parquet import open_parquet
 from muster_workers.data.places import Place
 from muster_workers.data.tables import Column, Table
-from muster_workers.data.text import TextFile
+from muster_workers.data.text import Empty, TextFile
 from muster_workers.failures import BadInput, blame
 from muster_workers.iterators import batched
 
@@ -120,7 +120,11 @@ class _Lines(Source):
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
         numbered = enumerate(self._file.lines(), 1)
-        return (Record(f"line {number}", [line[:-1]]) for number, line in numbered if line.strip())
+        return (
+            Record(f"line {number}", [line[:-1]], self._file.fault_in(line, f"line {number}"))
+            for number, line in numbered
+            if line.strip()
+        )
 
 
 class _Json(Source):
@@ -134,7 +138,7 @@ class _Json(Source):
                 self._kinds[key].add(kind_of(value))
         self.columns = list(self._kinds)
         if not self.columns:
-            raise BadInput(first_fault or f"{file.name} is empty")
+            raise BadInput(first_fault) if first_fault else Empty(file.name)
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
         keys = [self.columns[place] for place in places]

@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from muster.wire.base import suggestion
-from muster_workers.data.text import TextFile
+from muster_workers.data.text import Empty, TextFile
 from muster_workers.failures import BadInput
 
 _SEPARATORS = ",\t;|"
 _SAMPLE_LINES = 200
 _MOST_TITLE_ROWS = 20
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_URL = re.compile(r'\s*"?(https?|s3)://', re.IGNORECASE)
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*')
 
 csv.field_size_limit(2**24)
@@ -66,6 +67,10 @@ class _Layout(NamedTuple):
     header: Row
 
 
+def is_url(cell: object) -> bool:
+    return isinstance(cell, str) and bool(_URL.match(cell))
+
+
 def plain_name(name: str) -> str:
     """A column's name without regard to case, spaces and dashes."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -79,7 +84,7 @@ class Table:
         sample = list(islice(file.lines(), _SAMPLE_LINES))
         layouts = [layout for separator in _SEPARATORS if (layout := _layout(sample, separator, needed))]
         if not layouts:
-            raise BadInput(f"{file.name} is empty")
+            raise Empty(file.name)
         fitness, self._separator, self._header = max(layouts, key=lambda layout: layout.fitness)
         self.has_needed_columns = fitness[0]
         self.skips_rows = any(
@@ -97,6 +102,8 @@ class Table:
                     f"Line {line} of {self._file.name} has {len(cells)} cells, but its header has {width}; "
                     f"put quotes around a cell that holds {self._separator!r}"
                 )
+            if self._file.is_damaged:
+                fault = fault or self._file.fault_in("".join(cells), f"line {line}")
             if fault:
                 yield Row(line, [""] * width, fault)
             elif any(map(str.strip, cells)) and cells != self._header.cells:
@@ -121,9 +128,12 @@ class Table:
         cells = line.split("\t")
         return len(cells) >= len(self.columns) and not _filled(cells[len(self.columns) :])
 
-    def _joins_rows(self, cells: list[str]) -> bool:
-        lines = "\t".join(cells).split("\n")
-        return sum(map(self._is_whole_row, lines)) > 1
+    def _joins_rows(self, cells: list[str], lines: list[str]) -> bool:
+        """Commas are common in prose, so with them only a URL in the same column shows that a line is a row."""
+        if self._separator == "\t":
+            return sum(map(self._is_whole_row, "\t".join(cells).split("\n"))) > 1
+        rows = [row for line in lines if len(row := line.split(self._separator)) == len(self.columns)]
+        return any(sum(map(is_url, column)) > 1 for column in zip(*rows, strict=True))
 
     def _split_rows(self) -> Iterator[Row]:
         def split(line: str) -> list[str]:
@@ -149,7 +159,7 @@ class Table:
         while True:
             try:
                 for cells in csv.reader(feed(), delimiter=self._separator, skipinitialspace=padded, strict=True):
-                    if len(taken) > 1 and self._separator == "\t" and self._joins_rows(cells):
+                    if len(taken) > 1 and self._joins_rows(cells, taken):
                         raise csv.Error("it would swallow the rows below it")
                     yield Row(line, cells)
                     line += len(taken)
@@ -183,7 +193,8 @@ def _layout(sample: Sequence[str], separator: str, needed: Sequence[Column]) -> 
     ]
     if not rows:
         return None
-    named = [row for row in rows[:_MOST_TITLE_ROWS] if needed and all(column.matches(row.cells) for column in needed)]
+    above_data = takewhile(lambda row: not any(map(is_url, row.cells)), rows[:_MOST_TITLE_ROWS])
+    named = [row for row in above_data if needed and all(column.matches(row.cells) for column in needed)]
     # By the last filled cell, since pandas leaves the first name blank.
     widths = [max(place for place, cell in enumerate(row.cells) if cell.strip()) for row in rows]
     usual_width = Counter(widths).most_common(1)[0][0]

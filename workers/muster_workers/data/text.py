@@ -21,11 +21,18 @@ _NOT_TEXT = {
 }
 
 
+class Empty(BadInput):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is empty")
+
+
 class TextFile:
     def __init__(self, path: Path, name: str) -> None:
         """`name` is what messages call the file."""
         self.name = name
         self.suffix = PurePosixPath(path.name.lower().removesuffix(".gz")).suffix
+        self.is_damaged = False
+        """Some of its lines are not UTF-8, though others are. A reader must pass each row through `fault_in`."""
         self._path = path
         try:
             if is_gzipped(path):
@@ -36,16 +43,20 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Each line, ending in a line feed whatever ended it in the file."""
-        with io.TextIOWrapper(self._open(), self._encoding) as text:
+        with io.TextIOWrapper(self._open(), self._encoding, errors="muster-mark") as text:
             while line := text.readline(_LONGEST_LINE):
                 if len(line) == _LONGEST_LINE:
                     raise BadInput(f"{self.name} has a line of over {_LONGEST_LINE:,} characters")
                 # Joining files leaves byte order marks inside, and DOS tools end a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\n\x1a") + "\n"
 
+    def fault_in(self, text: str, place: str) -> str:
+        is_cut = self.is_damaged and _MARK in text
+        return f"{place.capitalize()} of {self.name} is not valid UTF-8; save it as UTF-8" if is_cut else ""
+
     def pieces(self) -> Iterator[str]:
         """The text without regard to lines, of which it may have just one."""
-        with io.TextIOWrapper(self._open(), self._encoding) as text:
+        with io.TextIOWrapper(self._open(), self._encoding, errors="muster-mark") as text:
             piece = text.read(2**20).lstrip("\ufeff")
             while piece:
                 yield piece
@@ -68,7 +79,10 @@ class TextFile:
         if bad_line is None:
             return encoding
         # Reading a damaged UTF-8 file as Windows-1252 would garble its good lines without a word.
-        if not wide and not saw_multibyte and self._is_western():
+        if not wide and saw_multibyte:
+            self.is_damaged = True
+            return encoding
+        if not wide and self._is_western():
             return "cp1252"
         raise BadInput(f"Line {bad_line} of {self.name} is not valid {encoding.upper()}; save it as UTF-8")
 

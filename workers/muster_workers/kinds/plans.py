@@ -33,7 +33,7 @@ class Plan(BaseModel):
         return sum(unit.size for unit in self.units)
 
     def sha256(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+        return hashlib.sha256(self.model_dump_json(exclude={"warnings"}).encode()).hexdigest()
 
 
 PlanT = TypeVar("PlanT", bound=Plan)
@@ -69,19 +69,22 @@ class PlannedKind(Kind[P], Generic[P, PlanT]):
         """Every rank calls this, and gets the same."""
         group = self.context.group
         leads = group.rank == 0
-        plan: PlanT | None = group.broadcast(self._stored_plan() if leads else None)
+        plan: PlanT | None = group.broadcast(self._stored_plan(self._job_id) if leads else None)
         if plan is not None:
             return plan
         self.survey()
         return group.broadcast(self._new_plan() if leads else None)
 
+    def plan_of_earlier_job(self) -> PlanT | None:
+        return next(filter(None, map(self._stored_plan, self.context.assignment.earlier_jobs)), None)
+
     @property
     def _job_id(self) -> str:
         return self.context.assignment.job_id
 
-    def _stored_plan(self) -> PlanT | None:
+    def _stored_plan(self, job_id: str) -> PlanT | None:
         try:
-            return self.plan_type.model_validate_json(self.context.storage.get(layout.plan_key(self._job_id)))
+            return self.plan_type.model_validate_json(self.context.storage.get(layout.plan_key(job_id)))
         except Missing:
             return None
 

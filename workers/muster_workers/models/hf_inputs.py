@@ -30,6 +30,8 @@ def example_inputs(module: Any, name: str, batch_size: int, sequence_length: int
         frames = [count] if (count := getattr(config, "num_frames", None)) else []
         specs.append(InputSpec(name="pixel_values", shape=[batch_size, *frames, *image_shape(config)]))
         doubt = "" if hasattr(_vision_part(config), "image_size") else "since its config names no size of image"
+    if main == "pixel_values" and "input_ids" in accepted and not config.is_encoder_decoder:
+        specs.append(InputSpec(name="input_ids", shape=tokens, dtype="int64"))
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         specs.append(InputSpec(name="decoder_input_ids", shape=tokens, dtype="int64"))
     return specs, doubt

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from muster_workers.collectives.board import Board
 from muster_workers.net.errors import FetchError
@@ -15,6 +16,7 @@ _FIRST_RATE = 64  # what a host is taken to bear, if it has not shown that it be
 _LEAST_RATES = {"http_429": 2, "http_503": 8}
 _SLOWEST_RATE = 0.5
 
+_LIMIT_REMEMBERED_S = 30
 _NEWS_EVERY_S = 0.2
 
 
@@ -51,11 +53,15 @@ class Budget:
         self._board = board
         self._slowed = slowed
         self._second = self._accepted_now = self._accepted_before = 0
-        self._waiting_is_futile = False
-        """A row was refused at every try, and none has got through by waiting since."""
+        self._refused_at: dict[str, float] = {}
+        self._futile: set[str] = set()
+        """The refusals that a row got at every try, if none has got past one by waiting since."""
+        self._closed: tuple[float, FetchError] | None = None
 
     async def turn(self, sleep: Callable[[float], Awaitable[bool]]) -> float:
         """Wait until a request may go, and give the rate at which it does. `sleep` says if it slept in full."""
+        if self._closed and time.monotonic() < self._closed[0]:
+            raise replace(self._closed[1])
         while self.most_rate < math.inf or self._host in self._slowed:
             pace = self._change(lambda pace: pace.with_turn(time.time(), self.most_rate))
             if pace.rate == math.inf:
@@ -68,16 +74,20 @@ class Budget:
             return min(pace.rate, self.most_rate)
         return math.inf
 
-    def note_accepted(self, *, after_refusal: bool) -> None:
+    def note_accepted(self, after_refusal: str | None) -> None:
         self._accepted_lately()
         self._accepted_now += 1
-        self._waiting_is_futile &= not after_refusal
+        self._futile -= {after_refusal}
 
     def note_refused(self, error: FetchError, sent_at_rate: float, refusals: int) -> None:
         """`refusals` counts those of this row."""
+        if error.final:  # the pause is too long to wait out, so the host's other rows fail without a request
+            self._closed = time.monotonic() + error.retry_after_s, replace(error)
+            return
         accepted, pause_s = self._accepted_lately(), error.retry_after_s
+        self._refused_at[error.error_class] = time.monotonic()
         least_rate = max(_LEAST_RATES[error.error_class] * 0.5 ** (refusals - 1), _SLOWEST_RATE)
-        if self._waiting_is_futile:
+        if error.error_class in self._futile:
             if accepted:  # so it is these rows that the host refuses, not our pace
                 return
             least_rate, pause_s = _FIRST_RATE, 0
@@ -85,11 +95,12 @@ class Budget:
         self._change(lambda pace: pace.after_refusal(time.time(), borne, least_rate, pause_s))
         self._slowed.add(self._host)
 
-    def note_given_up(self) -> None:
+    def note_given_up(self, error: FetchError) -> None:
         """Without this, rows that are always refused would bring the whole job to a crawl."""
-        self._waiting_is_futile = True
-        self._change(lambda pace: pace.at_least(time.time(), _FIRST_RATE))
-        self._slowed.add(self._host)
+        self._futile.add(error.error_class)
+        lately = {refusal for refusal, at in self._refused_at.items() if at > time.monotonic() - _LIMIT_REMEMBERED_S}
+        if lately <= self._futile:
+            self._change(lambda pace: pace.at_least(time.time(), _FIRST_RATE))
 
     def _accepted_lately(self) -> int:
         """About as many as in the last second, on this rank."""

@@ -56,7 +56,7 @@ def from_response(response: aiohttp.ClientResponse) -> FetchError:
     error = FetchError(f"http_{response.status}", f"HTTP {response.status} {reason:.200}".strip())
     asked_s = _seconds_until(response.headers.get("Retry-After", ""))
     if asked_s > _LONGEST_RETRY_AFTER_S:
-        return FetchError(error.error_class, f"{error}, with a Retry-After of {asked_s:,.0f} s", final=True)
+        return FetchError(error.error_class, f"{error}, with a Retry-After of {asked_s:,.0f} s", asked_s, final=True)
     error.retry_after_s = max(asked_s, 0)
     return error
 
@@ -77,7 +77,7 @@ def from_exception(error: Exception) -> FetchError:
             return FetchError("blocked_address", str(error.strerror))
         case aiohttp.ClientPayloadError():
             return FetchError("truncated", "the body was cut short")
-        case ValueError():
+        case ValueError() | IndexError():  # yarl raises either
             return FetchError("bad_url", "not a valid http(s) URL")
         case aiohttp.ClientResponseError():
             return FetchError("connection", "the reply is not valid HTTP")
@@ -88,6 +88,6 @@ def from_exception(error: Exception) -> FetchError:
 def _seconds_until(retry_after: str) -> float:
     if re.fullmatch(r"\d{1,12}(\.\d+)?", retry_after):
         return float(retry_after)
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, OverflowError):
         return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
     return 0

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urljoin
 
-import aiohttp
 from yarl import URL
 
 from muster.wire.uris import scheme_of
 from muster_workers.collectives.board import Board
+from muster_workers.failures import JobFailure
 from muster_workers.net import errors
 from muster_workers.net.consent import RobotsTxt, check_robots_tags
 from muster_workers.net.credentials import HostHeaders
@@ -23,7 +23,7 @@ from muster_workers.net.guard import AddressGuard
 from muster_workers.net.hosts import Host, Hosts
 from muster_workers.net.loop import LoopThread
 from muster_workers.net.routes import Routes, parse_url
-from muster_workers.net.sinks import InMemory, Sink
+from muster_workers.net.sinks import Declined, InMemory, Sink
 from muster_workers.net.transfer import WORTH_RESUMING_BYTES, Served, Transfer
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ _ROBOTS_TXT_BYTES = 2**22
 # Without a time limit of its own, a request has this long, and earns more with each byte.
 _PATIENCE_S = 30
 _SLOWEST_BYTES_PER_S = 50_000
+_UNKNOWN_SIZE_S = 600
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _Errand:
     """Where the URL's redirects have led before."""
     asks_consent: bool = True
     failures: int = 0
-    refusals: int = 0
+    refusals: tuple[str, ...] = ()
     refused_by: Host | None = None
 
 
@@ -110,18 +111,20 @@ class Fetcher:
                 return await self._follow(errand)
             except FetchError as error:
                 failure = replace(error)  # without its traceback, which holds the reply
-            except (aiohttp.ClientError, OSError, ValueError) as error:
+            except (JobFailure, Declined):
+                raise
+            except Exception as error:  # whatever a reply makes a library raise costs one row, not the job
                 failure = errors.from_exception(error)
             self._on_activity()
             if errand.shortcut and failure.error_class.startswith("http_") and failure.most_tries == 1:
                 errand.shortcut = None  # a signed link expires
                 continue
-            if errand.transfer.received >= furthest + WORTH_RESUMING_BYTES:
+            if errand.transfer.can_resume and errand.transfer.received >= furthest + WORTH_RESUMING_BYTES:
                 furthest, errand.failures = errand.transfer.received, 0
             errand.failures += 1
             if errand.failures >= failure.most_tries:
                 if errand.refused_by and failure.error_class in errors.REFUSALS:
-                    errand.refused_by.budget.note_given_up()
+                    errand.refused_by.budget.note_given_up(failure)
                 raise failure
             if not await self._hosts.sleep(_pause_s(errand.failures, failure.retry_after_s)):
                 raise failure
@@ -159,28 +162,30 @@ class Fetcher:
         ):
             if response.status in (429, 503):
                 error = errors.from_response(response)
-                errand.refused_by, errand.refusals = host, errand.refusals + 1
-                host.budget.note_refused(error, rate, errand.refusals)
+                errand.refused_by, errand.refusals = host, (*errand.refusals, error.error_class)
+                host.budget.note_refused(error, rate, len(errand.refusals))
                 raise error
-            host.budget.note_accepted(after_refusal=errand.refused_by is host)
+            host.budget.note_accepted(errand.refusals[-1] if errand.refused_by is host else None)
             if transfer.takes(response.status):
                 if errand.asks_consent:
                     check_robots_tags(response.headers.getall("X-Robots-Tag", ()), manners.opt_out_tags)
-                return await transfer.receive(response, self._watcher(deadline))
+                return await transfer.receive(response, self._watcher(deadline, transfer))
             if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
                 return response.headers["Location"]
             raise errors.from_response(response)
 
-    def _watcher(self, deadline: asyncio.Timeout) -> Callable[[int], None]:
-        earned_s = 0.0
+    def _watcher(self, deadline: asyncio.Timeout, transfer: Transfer) -> Callable[[int], None]:
+        earned_s, clock = 0.0, asyncio.get_running_loop().time
+        began = clock()
 
         def on_bytes(count: int) -> None:
             nonlocal earned_s
             self._on_activity()
             earned_s += count / _SLOWEST_BYTES_PER_S
             if earned_s > 2 and self._manners.timeout_s is None and not deadline.expired():
-                now = asyncio.get_running_loop().time()
-                deadline.reschedule(min((deadline.when() or now) + earned_s, now + _PATIENCE_S))
+                may_be_endless = transfer.served is None or transfer.served.size is None
+                latest = min(clock() + _PATIENCE_S, began + _UNKNOWN_SIZE_S if may_be_endless else math.inf)
+                deadline.reschedule(min((deadline.when() or 0) + earned_s, latest))
                 earned_s = 0
 
         return on_bytes

@@ -13,6 +13,8 @@ from muster_workers.net.transfer import BAD_RANGE, Served
 RANGE_BYTES = 8 * 2**20
 
 _AT_ONCE = 4
+_AT_ONCE_ON_A_RANK = 12
+_pouring: set[int] = set()
 
 
 async def fetch_in_ranges(
@@ -28,7 +30,8 @@ async def fetch_in_ranges(
             await pour(lambda span: _fetch_range(fetcher, url, span, served), RANGE_BYTES, served.size, sink)
             return served
     except FetchError as error:
-        if error.error_class != BAD_RANGE:
+        # Some servers refuse a range, or a second connection.
+        if error.error_class not in (BAD_RANGE, "connection") and not error.error_class.startswith("http_"):
             raise
     return await fetcher.fetch(url, sink, most_bytes)
 
@@ -37,15 +40,18 @@ async def pour(fetch: Callable[[range], Coroutine[Any, Any, list[bytes]]], start
     """Write the bytes from `start` up to `stop`."""
     pending: deque[asyncio.Task[list[bytes]]] = deque()
     spans = (range(first, min(first + RANGE_BYTES, stop)) for first in range(start, stop, RANGE_BYTES))
+    _pouring.add(id(pending))
     try:
         while True:
-            while len(pending) < _AT_ONCE and (span := next(spans, None)):
+            at_once = min(_AT_ONCE, max(_AT_ONCE_ON_A_RANK // len(_pouring), 1))
+            while len(pending) < at_once and (span := next(spans, None)):
                 pending.append(asyncio.create_task(fetch(span)))
             if not pending:
                 return
             for chunk in await pending.popleft():
                 await sink.write(chunk)
     finally:
+        _pouring.discard(id(pending))
         for task in pending:
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)

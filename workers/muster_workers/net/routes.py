@@ -1,6 +1,7 @@
 """The way to a URL: straight, or through the operator's proxy. The guard judges the target on both."""
 
 import re
+import socket
 from collections.abc import Awaitable, Mapping
 from functools import lru_cache
 from importlib.metadata import version
@@ -45,7 +46,11 @@ class Routes:
         """Must come before `get`. Waiting for DNS here takes none of the request's time, and no connection."""
         if self._is_own(url):
             return
-        addresses = await self._resolver.addresses(url.raw_host or "")
+        try:
+            addresses = await self._resolver.addresses(url.raw_host or "")
+        except socket.gaierror as error:
+            why = ", which Muster must do to judge its address before the proxy gets it" if self._proxy_for(url) else ""
+            raise socket.gaierror(f"{error}{why}") from None
         if self._proxy_for(url):  # which may pick any of them
             for _, address in addresses:
                 self._guard.require(address)

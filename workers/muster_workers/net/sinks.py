@@ -5,8 +5,12 @@ from typing import IO, Protocol
 from muster_workers.failures import on_temporary_disk
 
 
+class Declined(Exception):
+    """A sink does not want the file after all."""
+
+
 class Sink(Protocol):
-    """An `OSError` from here would be taken for the network's."""
+    """Whatever it raises but `Declined` and `JobFailure` is taken for the network's fault."""
 
     async def begin(self, size: int | None) -> None:
         """The first byte comes next. It is called again if the file has to start over."""

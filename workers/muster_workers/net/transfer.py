@@ -43,10 +43,14 @@ class Transfer:
         self._asked: range | None = None
         self._tail = b""
 
+    @property
+    def can_resume(self) -> bool:
+        return bool(self.served and self.served.size and self._may_resume and self.received >= WORTH_RESUMING_BYTES)
+
     def headers(self) -> dict[str, str]:
         """For the next request."""
         self._asked = self._span
-        if self.served and self.served.size and self._may_resume and self.received >= WORTH_RESUMING_BYTES:
+        if self.served and self.can_resume:
             # Where the server names no version, the bytes before the cut are fetched again and compared.
             wanted, overlap = self._wanted(self.served), 0 if self.served.version else _OVERLAP_BYTES
             self._asked = range(wanted.start + self.received - overlap, wanted.stop)
@@ -81,7 +85,7 @@ class Transfer:
     async def _begin(self, response: aiohttp.ClientResponse, coded: bool) -> Served:
         if self._is_pinned:
             raise FetchError(BAD_RANGE, "the server sent the whole file in place of a range")
-        check_size(response.content_length or 0, self._most_bytes)
+        check_size(response.content_length or 0, self._most_bytes or limits.DOWNLOADED_FILE_BYTES)
         self._span = None
         self.served = _served(response, None if coded else response.content_length, in_part=False)
         await self._start_over(self.served.size)
@@ -96,6 +100,7 @@ class Transfer:
             raise self._mismatch("the file changed while it was being fetched")
         if int(given[2]) >= self._asked.stop or (response.content_length or 0) > len(self._asked):
             raise self._mismatch("the server sent more than the range that was asked for")
+        check_size(served.size or 0, limits.DOWNLOADED_FILE_BYTES)
         self.served = served
         if self._asked == self._span:
             await self._start_over(served.size)

@@ -105,11 +105,16 @@ def _add_sample(tar: TarWriter, record: Row, payload: Payload) -> None:
     record["payload_name"] = f"{key}.{payload.extension}"
     record["payload_offset"] = tar.add(record["payload_name"], payload.size, payload.chunks())
     if "caption" in record:
-        caption = record["caption"]
-        text = caption.encode() if isinstance(caption, str) else b"" if caption is None else json_of(caption)
+        text = _as_text(record["caption"])
         tar.add(f"{key}.txt", len(text), [text])
     metadata = json_of(record)
     tar.add(f"{key}.json", len(metadata), [metadata])
+
+
+def _as_text(caption: object) -> bytes:
+    if isinstance(caption, str):
+        return caption.encode()
+    return caption or b"" if caption is None or isinstance(caption, bytes) else json_of(caption)
 
 
 class _PlainFiles(ShardFiles):
@@ -152,6 +157,7 @@ class _InParquet(ShardFiles):
                 size += payload.size if payload else 0
                 if size >= _ROW_GROUP_BYTES or stop == len(samples):
                     file.write_table(table[start:stop].append_column(shards.PAYLOAD, pa.array(files, pa.binary())))
+                    self._context.meter.beat()
                     start, size, files = stop, 0, []
 
     def read_table(self, columns: list[str]) -> pa.Table:

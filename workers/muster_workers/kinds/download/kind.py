@@ -1,14 +1,14 @@
-import gc
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 
 from yarl import URL
 
 from muster.wire.download import DownloadParams, DownloadResult
 from muster.wire.jobs import ErrorCode, JobError
 from muster_workers.data import shards
+from muster_workers.garbage import seldom_collecting
 from muster_workers.kinds.base import Findings
 from muster_workers.kinds.download.listings import hub_access
 from muster_workers.kinds.download.output import Output
@@ -29,17 +29,18 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
 
     def plan(self) -> DownloadPlan:
         self.context.inputs.manners = Manners(headers=HostHeaders(self.params.headers))  # a manifest may need them too
-        return plan_download(self.params, self.context.inputs, self.cut)
+        earlier = self.plan_of_earlier_job() if self.params.is_from_hub else None  # a branch may have moved since
+        return plan_download(self.params, self.context.inputs, self.cut, earlier.revision if earlier else None)
 
     def run(self) -> Findings | None:
         params, context, plan = self.params, self.context, self.agreed_plan()
         leads = context.group.rank == 0
         context.supersede()
         output = Output(params.output, plan.fingerprint(params), context) if params.output else None
-        if output and leads:
+        if output:
             output.check()
         fetcher = RowFetcher(params, context, context.inputs.open_fetcher(self._manners()))
-        with closing(fetcher), _sparing_garbage_collection():
+        with closing(fetcher), seldom_collecting():
             written = ShardWork(params, context, plan, self.rows_of, fetcher).run()
         if not leads:
             if output and context.group.broadcast(None):
@@ -132,16 +133,3 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
             f"is {commonest}: {example}"
         )
         return JobError(code=ErrorCode.TOO_MANY_FAILURES, message=message)
-
-
-@contextmanager
-def _sparing_garbage_collection() -> Iterator[None]:
-    """Thousands of waiting rows would have the collector walk all of torch's objects again and again."""
-    thresholds = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(50_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()

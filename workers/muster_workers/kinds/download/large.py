@@ -42,6 +42,7 @@ def store_large_file(row: Row, key: str, size: int, rows: RowFetcher, context: R
                 while isinstance(batch := run(pipe.take()), list):
                     checksums.update(data := b"".join(batch))
                     upload.write(data)
+                    meter.beat()
                     meter.bytes += len(data)
                     meter.bytes_due -= min(len(data), due)
                     due -= min(len(data), due)

@@ -1,5 +1,6 @@
 """An S3 prefix or a Hugging Face repository in place of a manifest."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -18,6 +19,7 @@ from muster_workers.iterators import batched
 from muster_workers.kinds.download.manifest import FAULT, MANIFEST_SUFFIXES, Manifest
 
 _PAGE = 1000
+_SPARK_PART = re.compile(r"(^|/)part-[\w-]+(\.gz)?$")
 
 _Entry = tuple[str, str, int | None, str | None]
 """A file's URL, path, size and mark of its version."""
@@ -29,7 +31,8 @@ def is_prefix_of_files(uri: str, params: DownloadParams, inputs: Inputs) -> bool
         return False
     if params.patterns or not is_s3_prefix(inputs, uri):
         return bool(params.patterns)
-    suffixes = Counter(suffix_of(path) for path, _ in islice(objects_under(inputs, uri), _PAGE) if is_data(path))
+    paths = (path for path, _ in islice(objects_under(inputs, uri), _PAGE) if is_data(path))
+    suffixes = Counter(".txt" if _SPARK_PART.search(path) else suffix_of(path) for path in paths)
     of_manifests = [suffixes[suffix] for suffix in MANIFEST_SUFFIXES]
     return sum(of_manifests) < suffixes.total() and max(of_manifests) <= suffixes.total() / 2
 
@@ -40,10 +43,13 @@ def list_prefix(uri: str, params: DownloadParams, inputs: Inputs) -> Manifest:
         (place.uri, path, place.size, place.version.partition(" ")[2].strip('"'))
         for path, place in objects_under(inputs, uri)
     )
-    return _listing(entries, "etag", uri, params)
+    listing = _listing(entries, "etag", uri, params)
+    if not params.patterns:
+        listing.warnings.append(f"Fetched the objects under {uri} themselves, since they are not mostly lists of URLs")
+    return listing
 
 
-def list_repository(uri: str, params: DownloadParams) -> Manifest:
+def list_repository(uri: str, params: DownloadParams, commit: str | None) -> Manifest:
     import huggingface_hub as hub  # slow to import
 
     from muster_workers.models.hub import hub_errors_explained
@@ -56,7 +62,7 @@ def list_repository(uri: str, params: DownloadParams) -> Manifest:
         raise BadInput(f"{uri} names another revision than `revision` does")
     api, revision, folder = hub.HfApi(), params.revision or repo.revision, repo.path_in_repo
     with hub_errors_explained(repo.id, revision):
-        commit = api.repo_info(repo.id, revision=revision, repo_type=repo.type).sha
+        commit = commit or api.repo_info(repo.id, revision=revision, repo_type=repo.type).sha
         tree = api.list_repo_tree(repo.id, recursive=True, revision=commit, repo_type=repo.type)
         entries = sorted(
             (

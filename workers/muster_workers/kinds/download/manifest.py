@@ -1,7 +1,7 @@
 """Reads the list of what to download, a few rows at a time."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -16,15 +16,14 @@ from muster_workers.data.folders import expanded, files_under, is_data
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.json_types import JSON_TEXT, array_of, rows_in, whole_characters
 from muster_workers.data.records import TABLE_SUFFIXES, Record, Separated, Source, open_table, suffix_of
-from muster_workers.data.tables import Column, plain_name, unquoted
-from muster_workers.data.text import TextFile
+from muster_workers.data.tables import Column, is_url, plain_name, unquoted
+from muster_workers.data.text import Empty, TextFile
 from muster_workers.failures import BadInput, blame
 
 MANIFEST_SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 FAULT = "error_message"
 """The column that says why a row could not be read."""
 
-_URL = re.compile(r'\s*"?(https?|s3)://', re.IGNORECASE)
 _URL_NAMES = ("url", "urls", "image_url", "uri", "link")
 _CHECKSUMS = ("md5", "sha256")
 _SAMPLE_ROWS = 100
@@ -54,7 +53,10 @@ def inline_manifest(urls: Sequence[str]) -> Manifest:
 
 def read_manifest(uri: str, params: DownloadParams, inputs: Inputs) -> Manifest:
     warnings: list[str] = []
-    parts = [_open(file, params, inputs) for each in expanded(uri) for file in _files(each, inputs, warnings)]
+    parts = []
+    for file in (file for each in expanded(uri) for file in _files(each, inputs, warnings)):
+        with suppress(Empty):
+            parts.append(_open(file, params, inputs))
     types: dict[str, list[pa.DataType]] = {}
     for source, places in parts:
         warnings += source.warnings
@@ -81,7 +83,7 @@ def in_shards(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
 def _files(uri: str, inputs: Inputs, warnings: list[str]) -> list[str]:
     if (found := files_under(inputs, uri)) is None:
         return [uri]
-    files = {name: place for name, place in found.items() if is_data(name) and place.size}
+    files = {name: place for name, place in found.items() if is_data(name)}
     # Spark and Hadoop name their parts without a suffix.
     chosen = [name for name in files if suffix_of(name) in MANIFEST_SUFFIXES] or [
         name for name in files if not suffix_of(name)
@@ -104,25 +106,21 @@ def _open(uri: str, params: DownloadParams, inputs: Inputs) -> _Part:
     elif params.url_column is None and "url" in map(plain_name, source.columns):
         column = Column("url_column", "url", ())
     place = column.find(source.columns, source.name)
-    if source.type_of(place) == JSON_TEXT and not any(map(_is_url, _sample(source, place))):
+    if source.type_of(place) == JSON_TEXT and not any(map(is_url, _sample(source, place))):
         raise BadInput(f"In {source.name}, {source.columns[place]!r} is no text; write one object for each URL")
     return _Part(source, _named(source, place, params))
 
 
 def _only_column_of_urls(source: Source) -> str | None:
-    if any(map(_is_url, source.columns)):
+    if any(map(is_url, source.columns)):
         raise BadInput(f"{source.name} has several columns and no header row; add one that names `url`")
     records = islice(source.records(range(len(source.columns))), _SAMPLE_ROWS)
-    with_urls = {place for record in records for place, cell in enumerate(record.cells) if _is_url(cell)}
+    with_urls = {place for record in records for place, cell in enumerate(record.cells) if is_url(cell)}
     return source.columns[with_urls.pop()] if len(with_urls) == 1 else None
 
 
 def _sample(source: Source, place: int) -> Iterator[object]:
     return (record.cells[0] for record in islice(source.records([place]), _SAMPLE_ROWS))
-
-
-def _is_url(cell: object) -> bool:
-    return isinstance(cell, str) and bool(_URL.match(cell))
 
 
 def _named(source: Source, url_place: int, params: DownloadParams) -> dict[str, int]:
@@ -144,6 +142,8 @@ def _named(source: Source, url_place: int, params: DownloadParams) -> dict[str, 
 
 def _common_type(types: Sequence[pa.DataType]) -> pa.DataType:
     """Files that differ on a column's type share the wider one, or else JSON text."""
+    if pa.int64() in types and any(map(pa.types.is_floating, types)):  # neither of which holds the other
+        return JSON_TEXT
     try:
         schemas = (pa.schema({"": _simplified(type)}) for type in types)
         return pa.unify_schemas(list(schemas), promote_options="permissive").types[0]
@@ -184,7 +184,8 @@ class _PlainList(Source):
         self.name, self.columns = file.name, ["url"]
 
     def records(self, places: Sequence[int]) -> Iterator[Record]:
-        return (Record("", [url]) for url in _listed(self._file))
+        for url in _listed(self._file):
+            yield Record("", [url], self._file.fault_in(url, "a line"))
 
 
 def _listed(file: TextFile) -> Iterator[str]:
@@ -195,10 +196,10 @@ def _is_plain_list(source: Separated) -> bool:
     """Whether each whole line is a URL. One may well hold a comma."""
     file, header = source.file, source.columns
     lines = list(islice(_listed(file), _SAMPLE_ROWS))
-    if any("\t" in line for line in lines):
+    if sum("\t" in line for line in lines) > len(lines) / 2:
         return False
     if len(header) == 1:  # in a CSV file, a first line that is nothing like a URL is a header
         return file.suffix not in (".csv", ".tsv") or "/" in header[0]
-    if file.suffix not in (".txt", "") or not any(map(_is_url, lines)):
+    if file.suffix not in (".txt", "") or not any(map(is_url, lines)):
         return False
     return "/" in lines[0] or header[0] not in lines[0]

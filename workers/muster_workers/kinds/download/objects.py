@@ -13,6 +13,7 @@ from muster_workers.net.errors import FetchError, check_size, from_exception, no
 from muster_workers.net.ranges import pour
 from muster_workers.net.sinks import Sink
 from muster_workers.net.transfer import BAD_RANGE
+from muster_workers.storage.base import CHUNK_BYTES
 
 T = TypeVar("T")
 
@@ -37,12 +38,18 @@ class Objects:
 
     async def fetch(self, uri: str, sink: Sink, most_bytes: int | None) -> None:
         async with self._turns:
-            chunks = (await self._open(uri)).stream(0)
-            await sink.begin(None)
+            file = await self._open(uri)
+            chunks = file.stream(0)
+            chunk = await self._call(lambda: next(chunks, b""))
+            # A small object costs one request. A larger one is measured, since the sink may decline it.
+            size = (await self._call(file.facts)).size if len(chunk) == CHUNK_BYTES else len(chunk)
+            check_size(size, most_bytes)
+            await sink.begin(size)
             size = 0
-            while chunk := await self._call(lambda: next(chunks, b"")):
+            while chunk:
                 check_size(size := size + len(chunk), most_bytes)
                 await sink.write(chunk)
+                chunk = await self._call(lambda: next(chunks, b""))
 
     async def fetch_in_ranges(self, uri: str, sink: Sink, most_bytes: int | None) -> None:
         file = await self._open(uri)

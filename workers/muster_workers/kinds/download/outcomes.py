@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from muster_workers.net.errors import FetchError
+from muster_workers.net.sinks import Declined
 from muster_workers.storage import Stored
 
 Row = dict[str, Any]
@@ -23,7 +24,7 @@ class Payload:
 
 
 @dataclass
-class Large(Exception):
+class Large(Declined):
     """The file is left for later, as a unit of its own that any rank may take."""
 
     size: int

@@ -3,6 +3,8 @@
 import math
 import re
 import time
+from pathlib import Path
+from typing import IO, cast
 
 from muster.wire.jobs import JobError
 from muster.wire.uris import local_path
@@ -10,6 +12,8 @@ from muster_workers.assignment import Artifacts
 from muster_workers.context import RankContext
 from muster_workers.data import shards
 from muster_workers.data.downloaded import read_index
+from muster_workers.data.parquet import open_parquet
+from muster_workers.data.remote import ArtifactFile, RangedFile
 from muster_workers.failures import BadInput, PeerLost, as_job_error
 from muster_workers.iterators import mapped
 from muster_workers.storage import Stored, open_storage
@@ -34,13 +38,22 @@ class Output:
         self._was_newest_at = -math.inf
 
     def check(self) -> None:
-        """Before any work is done, on rank 0."""
+        """Every rank calls this, before any work is done."""
+        group, probe = self._context.group, f".muster-probe-{self._context.assignment.job_id}"
+        if group.rank == 0:
+            self._check_is_free()
+            self._storage.put(probe, b"")
+        group.broadcast(None)
+        seen = group.gather(not local_path(self._root) or Path(self._root, probe).exists())
+        if group.rank == 0:
+            self._storage.delete(probe)
+            if not all(seen):
+                raise BadInput(f"The workers' nodes do not share {self._root}; give an `output` on S3 or a shared disk")
+
+    def _check_is_free(self) -> None:
         if (path := local_path(self._root)) and path.exists() and not path.is_dir():
             raise BadInput(f"`output` must be a folder, but {path} is a file")
         self._earlier_dataset(self._storage.children(""))
-        probe = f".muster-probe-{self._context.assignment.job_id}"
-        self._storage.put(probe, b"")
-        self._storage.delete(probe)
 
     def take(self, index: shards.DatasetIndex) -> JobError | None:
         """On rank 0, before `fill`. Of two jobs that claim at once, one at least sees the other's claim."""
@@ -81,12 +94,14 @@ class Output:
         return earlier
 
     def _check_loses_nothing(self, earlier: shards.DatasetIndex, index: shards.DatasetIndex) -> None:
+        context = self._context
         for old, new in zip(earlier.shards, index.shards, strict=False):
-            if new.succeeded < old.succeeded:
-                raise self._refusal(
-                    f"holds this dataset with {old.succeeded:,} files in shard {old.name}, "
-                    f"where this job got {new.succeeded:,}"
-                )
+            if new.succeeded < new.rows and old.files != new.files:
+                stored = context.artifacts[name := f"{new.name}.parquet"]
+                ours = cast(IO[bytes], RangedFile(ArtifactFile(context.storage, stored), stored.size))
+                with context.inputs.open(f"{self._root}/{name}") as theirs:
+                    if lost := sorted(_stored_keys(theirs, name) - _stored_keys(ours, name)):
+                        raise self._refusal(f"holds this dataset with sample {lost[0]}, which this job did not get")
 
     def _refusal(self, what: str) -> BadInput:
         return BadInput(f"{self._root} {what}; choose another `output`, or empty that one")
@@ -106,3 +121,8 @@ class Output:
             if self._context.is_superseded():
                 raise PeerLost("A later attempt has taken the job over")
             self._was_newest_at = now
+
+
+def _stored_keys(table: IO[bytes], name: str) -> set[str]:
+    rows = open_parquet(table, name).read(["key", "status"], use_threads=False).to_pylist()
+    return {row["key"] for row in rows if row["status"] == shards.SUCCESS}

@@ -1,6 +1,8 @@
 """Verifies an image, and resizes it."""
 
 import io
+import threading
+from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 from PIL import Image, ImageOps
@@ -15,6 +17,8 @@ NOT_IMAGE = "not_image"
 
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 _ORIENTATION = 0x0112
+_HUGE_PIXELS = 2**24
+_one_huge_image = threading.Lock()
 
 
 class Picture(NamedTuple):
@@ -25,15 +29,16 @@ class Picture(NamedTuple):
 
 def examine(data: bytes, resize: Resize | None) -> Picture:
     try:
-        return _examined(data, resize)
+        image = open_image(data)
+        with _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext(), closing(image):
+            return _examined(image, resize)
     except Unreadable as error:
         raise FetchError(NOT_IMAGE, str(error)) from None
     except Exception as error:  # Pillow's decoders raise all sorts on damaged files
         raise FetchError(NOT_IMAGE, f"the image is damaged ({error})") from None
 
 
-def _examined(data: bytes, resize: Resize | None) -> Picture:
-    image = open_image(data)
+def _examined(image: Image.Image, resize: Resize | None) -> Picture:
     width, height = image.size
     columns = {"width": width, "height": height, "original_width": width, "original_height": height}
     # A JPEG decodes much faster at a half, a quarter or an eighth of its size, and still reads every byte.
@@ -44,7 +49,8 @@ def _examined(data: bytes, resize: Resize | None) -> Picture:
         return Picture(_EXTENSIONS.get(image.format or "", (image.format or "").lower()), columns, None)
     if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):  # on its side
         width, height = height, width
-    resized, file = _resized(_on_white(ImageOps.exif_transpose(image)), width, height, resize), io.BytesIO()
+    ImageOps.exif_transpose(image, in_place=True)
+    resized, file = _resized(_on_white(image), width, height, resize), io.BytesIO()
     resized.save(file, "JPEG" if resize.format == "jpg" else resize.format, quality=resize.quality)
     return Picture(resize.format, columns | {"width": resized.width, "height": resized.height}, file.getvalue())
 
@@ -52,7 +58,9 @@ def _examined(data: bytes, resize: Resize | None) -> Picture:
 def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return in_mode(image, "RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), in_mode(image, "RGBA")).convert("RGB")
+    white, image = Image.new("RGB", image.size, "white"), in_mode(image, "RGBA")
+    white.paste(image, mask=image)
+    return white
 
 
 def _resized(image: Image.Image, width: int, height: int, resize: Resize) -> Image.Image:

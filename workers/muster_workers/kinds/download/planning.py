@@ -35,9 +35,9 @@ class DownloadPlan(Plan):
 
 
 def plan_download(
-    params: DownloadParams, inputs: Inputs, cut: Callable[[Iterable[pa.Table]], list[Unit]]
+    params: DownloadParams, inputs: Inputs, cut: Callable[[Iterable[pa.Table]], list[Unit]], commit: str | None
 ) -> DownloadPlan:
-    manifest = _manifest(params, inputs)
+    manifest = _manifest(params, inputs, commit)
     tables = in_shards(manifest.tables, params.shard_size)
     if params.format == "files":
         extension = params.resize.format if params.resize else None
@@ -53,11 +53,11 @@ def plan_download(
     )
 
 
-def _manifest(params: DownloadParams, inputs: Inputs) -> Manifest:
+def _manifest(params: DownloadParams, inputs: Inputs, commit: str | None) -> Manifest:
     if params.manifest is None:
         return inline_manifest(params.urls or [])
     if params.is_from_hub:
-        return list_repository(params.manifest, params)
+        return list_repository(params.manifest, params, commit)
     if is_prefix_of_files(params.manifest, params, inputs):
         return list_prefix(params.manifest, params, inputs)
     return read_manifest(params.manifest, params, inputs)

@@ -18,17 +18,17 @@ from muster.wire.download import DownloadParams
 from muster_workers.context import RankContext
 from muster_workers.data import shards
 from muster_workers.data.json_types import rows_in
-from muster_workers.failures import BadInput, blame
 from muster_workers.kinds.commits import Commits, Finished
 from muster_workers.kinds.download import records
 from muster_workers.kinds.download.formats import FORMATS
 from muster_workers.kinds.download.large import LargeFile, store_large_file
+from muster_workers.kinds.download.manifest import FAULT
 from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
 from muster_workers.kinds.download.overlap import overlapped
 from muster_workers.kinds.download.planning import DownloadPlan
 from muster_workers.kinds.download.records import ShardCounts
 from muster_workers.kinds.download.rows import RowFetcher
-from muster_workers.kinds.download.spool import MEMORY_BYTES, Room, Spool
+from muster_workers.kinds.download.spool import DISK_BYTES, MEMORY_BYTES, Room, Spool
 from muster_workers.kinds.download.tally import Tally
 from muster_workers.kinds.plans import Unit
 from muster_workers.net.errors import NOT_TRIED, FetchError
@@ -45,8 +45,7 @@ _MANY_SHARDS = 64
 # How far a rank may go on while a slow host keeps its earlier shards open.
 _OPEN_SHARDS = 32
 _OPEN_ROWS = 20_000
-_SPOOLED_BYTES = 2**31
-_OPEN_LARGE_FILES = 3
+_OPEN_LARGE_FILES = 6
 
 
 class ShardWork:
@@ -106,7 +105,7 @@ class ShardWork:
     def _has_room(self, is_idle: bool) -> bool:
         open_rows, spooled = sum(list(self._open_rows.values())), self._room.in_memory + self._room.on_disk
         if is_idle:
-            return open_rows < _OPEN_ROWS and spooled < _SPOOLED_BYTES
+            return open_rows < _OPEN_ROWS and spooled < DISK_BYTES / 2
         return open_rows <= self._params.connections / 2 and spooled < MEMORY_BYTES
 
     def _fetch_shard(self, number: int) -> Shard:
@@ -168,7 +167,8 @@ class ShardWork:
             number, size, place = files[turn]
             return self._fetch_large_file(number, place, -size, rows_of(number)[place])
 
-        mine = self._overlapped(fetch, group.pull(len(files)), _OPEN_LARGE_FILES, lambda is_idle: is_idle)
+        are_many = len(files) > 2 * _OPEN_LARGE_FILES * group.size  # so no rank can take more than its share
+        mine = self._overlapped(fetch, group.pull(len(files)), _OPEN_LARGE_FILES, lambda is_idle: is_idle or are_many)
         return {(files[turn][0], files[turn][2]): file for turn, file in group.broadcast(group.merge(mine)).items()}
 
     def _fetch_large_file(self, number: int, place: int, size: int, row: Row) -> LargeFile:
@@ -243,5 +243,10 @@ def _stands(shard: Shard) -> bool:
 
 
 def _parsed(table: pa.Table) -> list[Row]:
-    with blame(BadInput, "A column of the manifest cannot be read"):
+    """Parquet can hold what Python cannot, such as text that is not UTF-8."""
+    try:
         return rows_in(table)
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        if len(table) > 1:
+            return _parsed(table[: len(table) // 2]) + _parsed(table[len(table) // 2 :])
+        return [dict.fromkeys(table.column_names) | {"url": "", FAULT: f"a cell cannot be read ({error})"}]

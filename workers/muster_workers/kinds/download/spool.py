@@ -12,6 +12,8 @@ from muster_workers.kinds.download.outcomes import Checksums, Large, Row
 from muster_workers.meter import Meter
 
 MEMORY_BYTES = 112 * 2**20
+DISK_BYTES = 2**32
+_LARGE_BYTES_WHEN_FULL = 2**20
 
 
 class Room:
@@ -35,6 +37,10 @@ class Spool:
         self._room = room
         self._file: IO[bytes] | None = None
         self._in_memory = self._on_disk = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._room.on_disk > DISK_BYTES
 
     def close(self) -> None:
         self._room.note(-self._in_memory, -self._on_disk)
@@ -68,7 +74,7 @@ class Spool:
 
 
 class Spooled:
-    """The sink for one row's file. Past `large_bytes` it raises `Large`."""
+    """The sink for one row's file. Past `large_bytes`, or sooner if the spool is full, it raises `Large`."""
 
     __slots__ = ("_checksums", "_digest", "_large_bytes", "_meter", "_parts", "_row", "_spool", "size")
 
@@ -86,6 +92,7 @@ class Spooled:
     async def write(self, chunk: bytes) -> None:
         self._check_size(self.size + len(chunk))
         self._checksums.update(chunk)
+        self._meter.beat()
         self._meter.bytes += len(chunk)
         self._keep(chunk)
 
@@ -114,5 +121,7 @@ class Spooled:
         self.size += len(chunk)
 
     def _check_size(self, size: int) -> None:
-        if self._large_bytes is not None and size > self._large_bytes:
+        if self._large_bytes is not None and size > (
+            _LARGE_BYTES_WHEN_FULL if self._spool.is_full else self._large_bytes
+        ):
             raise Large(size)
