@@ -17,7 +17,7 @@ from tests.support.service import Service
 
 FILES = 4
 FILE_BYTES = 256 * 10**6
-RUNS = 5
+RUNS = 3
 CONNECTIONS = (1, 4)
 
 

@@ -35,6 +35,16 @@ def images_named_in(table: Path) -> dict[str, Path]:
     return found
 
 
+def shards_named_in(index: Path) -> dict[str, Path]:
+    """Those beside a checkpoint's index. Empty for any other file."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        if index.name.endswith(".index.json"):
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+            shards = (file for file in index.parent.iterdir() if file.suffix in (".safetensors", ".bin"))
+            return {file.name: file for file in shards if file.name in names}
+    return {}
+
+
 def pack(files: Mapping[str, Path], target: Path, origin: Path) -> None:
     """The same files give the same bytes, so that sending them again costs nothing."""
     size = sum(file.stat().st_size for file in files.values())

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from muster._packing import files_under, images_named_in, pack
+from muster._packing import files_under, images_named_in, pack, shards_named_in
 from muster._transport import Transport
 from muster.errors import MusterError
 from muster.wire.access import Identity, file_system_id
@@ -44,12 +44,12 @@ def is_readable_in_place(path: Path, identity: Identity) -> bool:
 
 @contextmanager
 def parcel_of(path: Path, *, with_images: bool = False) -> Iterator[Parcel]:
-    """A folder travels as a zip, and so does a table `with_images` that it names."""
+    """A folder travels as a zip, and so do a table `with_images` that it names, and an index with its shards."""
     name = (path.resolve() if path.name == ".." else path).name or "folder"
     if path.is_dir():
         files, member = files_under(path), ""
-    elif with_images and (images := images_named_in(path)):
-        files, member = images | {name: path}, name
+    elif named := images_named_in(path) if with_images else shards_named_in(path):
+        files, member = named | {name: path}, name
     else:
         request = _described(path, name)
         yield Parcel(path, request, request.uri)

@@ -2,6 +2,8 @@ import json
 import subprocess
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from tests.support.jobs import MODELS, numbers_table
 from tests.support.service import MUSTER
@@ -31,6 +33,17 @@ def test_analyze_and_evaluate_print_their_results(service, tmp_path):
     flags = ["--task", "text-classification", "--data", numbers_table(tmp_path, 20), "--code", MODELS, "-n", 1]
     evaluated = service.cli("evaluate", "python:scripted:Scripted", *flags).stdout
     assert "metrics.accuracy 0.9 (0.69897 to 0.97213)" in " ".join(evaluated.split())  # Wilson's, for 18 of 20
+
+
+def test_check_uploads_its_files_and_names_what_does_not_fit(service, tmp_path):
+    save_file({"0.weight": torch.eye(8) * torch.nan}, tmp_path / "part.safetensors")
+    (tmp_path / "w.index.json").write_text('{"weight_map": {"0.weight": "part.safetensors"}}')
+    (tmp_path / "x.txt").write_text("1 2 3 4 5 6 7 8")
+    flags = ["--code", MODELS / "nets.py", "--model-arg", "depth=1", "--input", "x.txt", "--forbid", "linear"]
+    token = service.member("read", "submit", "code").token.secret
+    ran = service.cli("check", "python:nets:mlp", "w.index.json", *flags, token=token, cwd=tmp_path)
+    assert ran.returncode == 1, ran.stderr
+    assert "check_failed: NaN or Inf in: 0.weight, output. Forbidden: linear in 0" in ran.stdout
 
 
 def test_a_job_file_can_be_rehearsed_detached_and_cancelled(service, tmp_path):

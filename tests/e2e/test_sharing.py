@@ -102,6 +102,8 @@ def test_code_needs_its_scope_also_in_a_retry(service):
     for params in (own_code, {"model": "hf:some/repo", "trust_remote_code": True}):
         with pytest.raises(muster.Forbidden, match="`code` scope"):
             plain.client.analyze(**params)
+    with pytest.raises(muster.Forbidden, match="code"):
+        plain.client.check("exported:https://a.test/model.pt2")
     ended = coder.client.analyze(**own_code, workers=999).cancel()
     with pytest.raises(muster.Forbidden, match="`code` scope"):
         plain.client.job(ended.id).retry()

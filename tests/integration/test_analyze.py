@@ -151,6 +151,13 @@ def test_an_operator_without_a_rule_is_named(ranks):
     assert (list(result["uncounted_ops"]), result["complete"]) == (["Tensor.numpy"], False)
 
 
+def test_work_that_evades_the_tracer_is_counted_or_named(ranks):
+    thread, cosine, caught = (
+        ranks.succeed("analyze", **net("Evasive", how=how)).result for how in ("thread", "cosine", "try")
+    )
+    assert (thread["complete"], cosine["complete"], caught["complete"], caught["macs"]) == (False, False, True, 16)
+
+
 def test_the_artifacts_break_the_count_down(ranks):
     ended = ranks.succeed("analyze", ranks=2, **net("cnn", [1, 3, 8, 8]))
     conv, linear = 36 * 4 * 27, 16 * 7

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torchvision
 import transformers
 from safetensors.torch import load, save_file
 
@@ -24,6 +25,10 @@ def saved(tmp_path):
 
     torch.manual_seed(3)
     return save
+
+
+def factory(function, **model_args):
+    return {"model": f"python:nets:{function}", "code": str(MODELS / "nets.py"), "model_args": model_args}
 
 
 def failed(ranks, **params):
@@ -74,15 +79,55 @@ def test_each_way_not_to_fit_is_named(ranks, saved):
     )
 
 
-def test_finite_weights_that_overflow_show_in_the_output(ranks, saved):
-    state = {name: torch.full((8, 8), 6e4, dtype=torch.float16) for name in ("0.weight", "1.weight")}
+@pytest.mark.parametrize("sign", [1, -1])
+def test_finite_weights_that_overflow_show_in_the_output(ranks, saved, sign):
+    state = {"0.weight": torch.full((8, 8), 6e4).half(), "1.weight": torch.full((8, 8), sign * 6e4).half()}
     assert failed(ranks, **MLP, weights=saved(state), dtype="float16")["non_finite"] == ["output"]
+
+
+def test_a_tied_weight_may_be_saved_once_but_not_with_two_values(ranks, saved):
+    weight = torch.randn(5, 4)
+    reference = saved({"embedding.weight": weight}, "reference.pt")
+    ended = ranks.succeed("check", **factory("Tied"), weights=saved({"head.weight": weight}), reference=reference)
+    assert (ended.result["reference"]["identical"], ended.result["reference"]["removed"]) == (1, 0)
+    untied = saved({"embedding.weight": weight, "head.weight": weight + 1})
+    assert failed(ranks, **factory("Tied"), weights=untied)["mismatched"][0]["name"] == "head.weight"
+    offloaded = saved({"embedding.weight": weight.to("meta")})
+    assert failed(ranks, **factory("Tied"), weights=offloaded)["mismatched"][0]["found"] == "a tensor without data"
+
+
+@pytest.mark.parametrize("name", ["made_on_import", "on_a_gpu"])
+def test_a_pass_on_shapes_leaves_the_model_fit_to_run_on_the_cpu(ranks, name):
+    ended = ranks.succeed("check", **factory(name), forbidden_ops=["nonzero"])
+    assert load(ended.read("outputs.safetensors"))["output"].abs().sum() > 0
+
+
+def test_a_layer_that_knows_its_version_takes_its_own_weights(ranks, saved):
+    weights = saved(torchvision.models.mnasnet0_5().state_dict())
+    ended = ranks.succeed("check", model="torchvision:mnasnet0_5", weights=weights, inputs=[{"shape": [1, 3, 32, 32]}])
+    assert ended.result["outputs"][0]["shape"] == [1, 1000]
+
+
+def test_a_hub_models_cached_tables_do_not_outlast_a_pass_on_shapes(ranks, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    transformers.DINOv3ViTConfig(**sizes).save_pretrained(tmp_path)
+    ranks.succeed("analyze", model=f"hf:{tmp_path}")
+    assert ranks.succeed("check", model=f"hf:{tmp_path}").result["outputs"][0]["max"] > 0
 
 
 def test_forbidden_operators_are_found_under_any_of_their_names(ranks):
     used = ["aten::convolution", "torch.nn.functional.conv2d", "torch.ops.aten.addmm.default", "aten::linear", "ReLU"]
     result = failed(ranks, **CNN, forbidden_ops=[*used, "nonzero", "LSTM", "aten::gelu"])
     assert result["forbidden_in"] == dict(zip(used, [["0"], ["0"], ["5"], ["5"], ["2"]], strict=True))
+    hidden = ["aten::scaled_dot_product_attention", "F.linear"]
+    layer = factory("layer", name="TransformerEncoderLayer", args=[4, 2, 4])
+    assert failed(ranks, **layer, forbidden_ops=[*hidden, "torch.fft.rfft"])["forbidden_ops"] == hidden
+    assert failed(
+        ranks, **factory("layer", name="LogSigmoid", args=[]), inputs=[{"shape": [1]}], forbidden_ops=["F.logsigmoid"]
+    )
+    assert failed(ranks, **factory("scripted"), inputs=[{"shape": [4]}], forbidden_ops=["GELU", "linear"])[
+        "forbidden_ops"
+    ] == ["GELU", "linear"]
     assert "did you mean 'nonzero'?" in ranks.refuse("check", **CNN, forbidden_ops=["aten::nonzeroo"])
 
 
@@ -93,11 +138,16 @@ def test_a_pruned_or_converted_checkpoint_is_told_from_an_altered_one(ranks, sav
         "1.weight": (original["1.weight"] * (torch.rand(8, 8) > 0.5)).bfloat16(),
         "2.weight": original["2.weight"][[0, 1, 3, 4, 6, 8, 9, 11]][:, [0, 2, 3, 4, 5, 6, 8, 9]].bfloat16(),
     }
-    params = MLP | {"model_args": {"depth": 3}, "dtype": "bfloat16", "reference": saved(original, "original.pt")}
+    params = MLP | {
+        "model_args": {"depth": 3},
+        "dtype": "bfloat16",
+        "reference": saved({f"net.{name}": each for name, each in original.items()}, "original.pt"),
+    }
     relations = ranks.succeed("check", **params, weights=saved(made)).result["reference"]
+    assert 0.1 < relations.pop("zero_share") < 0.25
     assert relations == {"identical": 0, "cast": 1, "zeroed": 1, "sliced": 1, "removed": 2, "inconsistent": 0}
     made["0.weight"][0, 0] += 1
-    made["2.weight"][5, 5] += 1
+    made["2.weight"][0] = original["2.weight"][0, :8]  # its own values, but not the columns that the other rows kept
     result = failed(ranks, **params, weights=saved(made))
     assert [each["name"] for each in result["mismatched"]] == ["0.weight", "2.weight"]
     assert "1 of 64 differ" in result["mismatched"][0]["found"]
@@ -116,6 +166,7 @@ FILES = {
     "x.txt": "\n".join(map(" ".join, ROWS)).encode(),
     "x.csv": ("a,b,c,d,e,f,g,h\r\n" + "\r\n".join(map(",".join, ROWS))).encode("utf-8-sig"),
     "german.csv": "\n".join(map(";".join, ROWS)).replace(".", ",").encode("utf-16"),
+    "printed.txt": str(torch.tensor(VALUES).float()).encode(),
     "x.json": json.dumps(VALUES.tolist(), indent=1).encode(),
 }
 
@@ -138,11 +189,14 @@ def test_the_users_own_inputs_are_used_in_any_format(ranks, tmp_path, saved):
         (b"1 2 3", {"shape": [1, 8]}, "has 3 numbers, but its shape [1, 8] takes 8"),
         (npy(VALUES.T), {}, "It usually takes input float32[1, 8]; check {}"),
         (b"1 2\n3 x", {}, "Line 2 of {} has 'x'"),
+        (b"1 2\n" * 8, {"shape": [2, 8]}, "has the shape [8, 2], not [2, 8]"),
+        (b"NA,2,3\n4,5,6", {}, "Line 1 of {} has 'NA'"),
+        (b"0,1\n0.5,1.5", {}, "pandas' header"),
         (b"1,,3", {}, "empty cell"),
         (b"1.5", {"dtype": "int64"}, "no int64"),
         (npy(np.array([{}])), {}, "Cannot read {}"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_wrong_input_is_refused_by_name(ranks, tmp_path, content, spec, words):
     (file := tmp_path / "x").write_bytes(content)

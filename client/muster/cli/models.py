@@ -138,4 +138,4 @@ def _input_spec(text: str) -> dict[str, Any]:
         extents = [int(extent) for extent in shape.replace(",", "x").split("x")]
     except ValueError:
         raise BadParameter(f"write the shape in {text!r} like 1x3x224x224") from None
-    return {"shape": extents, "dtype": dtype or "float32", "name": name or None}
+    return {"shape": extents, "name": name or None} | ({"dtype": dtype} if dtype else {})

@@ -1,8 +1,8 @@
 """`analyze`: count a model's operations and parameters."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from muster.wire.base import Line, Reply, Request, Result
 from muster.wire.models import ModelParams
@@ -20,6 +20,12 @@ class InputSpec(Request):
     dtype: Dtype = "float32"
     name: Line | None = None
     """The argument of `forward` that takes it. Unnamed inputs are passed in order."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ids_are_integers(cls, fields: Any) -> Any:
+        names_ids = isinstance(fields, dict) and str(fields.get("name")).endswith("_ids")
+        return {"dtype": "int64"} | fields if names_ids else fields
 
 
 class OnePassParams(ModelParams):

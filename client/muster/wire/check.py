@@ -61,6 +61,8 @@ class Consistency(Reply):
     sliced: int = 0
     removed: int = 0
     inconsistent: int = 0
+    zero_share: float
+    """Of all the checkpoint's values."""
 
 
 class SavedOutput(Reply):

@@ -1,5 +1,9 @@
 """Small models whose operation counts follow from a formula."""
 
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import nn
 
@@ -142,3 +146,53 @@ class Residual(nn.Module):
 
     def forward(self, x):
         return x + list(self.children())[1](self.body(x))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens))
+
+
+class Caching(nn.Linear):
+    @staticmethod
+    @functools.cache
+    def table(width):
+        return torch.arange(width)
+
+    def forward(self, x):
+        return super().forward(x + self.table(self.in_features))
+
+
+_MADE_ON_IMPORT = Caching(4, 4)
+
+
+def made_on_import():
+    return _MADE_ON_IMPORT
+
+
+def on_a_gpu():
+    return mlp(2).cuda()
+
+
+def scripted():
+    return torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.GELU()))
+
+
+class Evasive(nn.Linear):
+    def __init__(self, how):
+        super().__init__(4, 4)
+        self.how, self.inner = how, nn.Linear(4, 4)
+
+    def forward(self, x):
+        if self.how == "thread":
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self.inner, x).result()
+        if self.how == "cosine":
+            return nn.functional.cosine_similarity(x[:, None], self.weight, dim=-1)
+        with contextlib.suppress(Exception):
+            return self.inner(x) if x.sum() > 0 else x

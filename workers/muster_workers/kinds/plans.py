@@ -33,6 +33,7 @@ class Plan(BaseModel):
         return sum(unit.size for unit in self.units)
 
     def sha256(self) -> str:
+        """A kind's `warnings` decide nothing, so they must not keep a retry from reusing work."""
         return hashlib.sha256(self.model_dump_json(exclude={"warnings"}).encode()).hexdigest()
 
 

@@ -29,7 +29,7 @@ from muster_workers.models.images import mode_for
 from muster_workers.models.language import LANGUAGE_TASKS
 from muster_workers.models.loaded import Loaded
 from muster_workers.models.vetting import vet
-from muster_workers.models.weights import Checkpoint, Expected, refuse_random_layers, some_of
+from muster_workers.models.weights import Checkpoint, Expected, holds_checkpoint, refuse_random_layers, some_of
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.codes", "*.spm", "*.bpe"]
 _MODEL_FILES = [*_SMALL_FILES, "*.py", "*.safetensors", "pytorch_model*.bin"]
@@ -70,8 +70,12 @@ class HuggingFace(ModelSource):
         return dtype if isinstance(dtype, torch.dtype) else None
 
     def own_checkpoint(self, revision: str | None) -> Checkpoint | None:
-        files = self._weights(revision)[1]
-        return Checkpoint(tuple(sorted(files)), self.name) if files else None
+        if self.params.model_folder:
+            folder = self.name.rstrip("/") + "/"
+            return Checkpoint.at(folder, self.inputs) if holds_checkpoint(self._own_folder) else None
+        if not (files := self._weights(revision)[1]):
+            raise BadInput(f"{self.name} has no weights that can be fetched; give `weights`")
+        return Checkpoint(tuple(sorted(files)), self.name)
 
     def expected(self, module: nn.Module, names: Collection[str]) -> Expected:
         return hf_names.expected(module, names)

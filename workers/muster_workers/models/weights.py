@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import zipfile
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,19 +56,21 @@ class Checkpoint:
             return sha256_of_files(list(map(file_sha256, self.paths)))
 
     def tensors(self, own_names: Collection[str] = ()) -> dict[str, Any]:
-        """Mapped from the files, not read, where their format allows. A prefix that `own_names` lack is dropped."""
+        """Mapped from the files, not read, where their format allows. Prefixes are made those of `own_names`."""
         state: dict[str, Any] = {}
         for path in self.paths:
             if twice := sorted(state.keys() & (shard := self._unwrapped(path)).keys()):
                 raise BadInput(f"Several files of {self.name} hold {some_of(twice)}")
             state |= shard
-        bare = {_PREFIXES.sub("", name): tensor for name, tensor in state.items()}
-        return bare if len(bare) == len(state) and state.keys().isdisjoint(set(own_names) - bare.keys()) else state
+        own = {_PREFIXES.sub("", name): name for name in own_names}
+        renamed = {own.get(bare := _PREFIXES.sub("", name), bare): tensor for name, tensor in state.items()}
+        return renamed if len(renamed) == len(state) and len(own) == len(own_names) else state
 
     def load_into(self, module: nn.Module) -> None:
         """Replace every weight of the module, or refuse."""
         own = module.state_dict(keep_vars=True)
-        state = self.tensors(own)
+        state: Any = OrderedDict(self.tensors(own))
+        state._metadata = getattr(own, "_metadata", None)  # by which some layers know the layout of their weights
         with blame(BadInput, f"{self.name} does not fit the model"):
             _, unexpected = module.load_state_dict(state, strict=False)
         refuse_random_layers(self.name, expected_of([own], state).missing_from(state))
@@ -103,6 +106,13 @@ class Expected(NamedTuple):
     may_lack: Callable[[str], object] = lambda name: False
     may_add: Callable[[str], object] = lambda name: False
 
+    def ties(self) -> list[list[str]]:
+        """The names of each tensor that has several."""
+        names = defaultdict[int, list[str]](list)
+        for name, tensor in self.tensors.items():
+            names[id(tensor)] += [name] * isinstance(tensor, torch.Tensor)
+        return [each for each in names.values() if len(each) > 1]
+
     def missing_from(self, names: Collection[str]) -> list[str]:
         # safetensors keeps a tied weight under one of its names only, and old files count no batches.
         present = {id(self.tensors[name]) for name in names if name in self.tensors}
@@ -118,6 +128,10 @@ def expected_of(layouts: Sequence[Mapping[str, Any]], names: Collection[str]) ->
 def is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    return any(re.fullmatch(pattern, file.name) for file in folder.iterdir() for pattern in _IN_A_FOLDER)
 
 
 def _chosen(names: list[str], uri: str) -> list[str]:

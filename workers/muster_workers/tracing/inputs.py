@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from muster.wire.analyze import AnalyzedInput, InputSpec
-from muster_workers.tracing.tensors import dtype_name
+from muster_workers.tracing.tensors import dtype_name, tensors_in
 
 _NO_TOKENS = re.compile(r"mask|type|position|length")
 
@@ -58,6 +59,13 @@ def as_arguments(inputs: Sequence[Input], tensors: Sequence[Any]) -> tuple[tuple
 def run_on(module: nn.Module, inputs: Sequence[Input], tensors: Sequence[Tensor]) -> Any:
     args, kwargs = as_arguments(inputs, tensors)
     return module(*args, **kwargs)
+
+
+def run_for_real(module: nn.Module, inputs: Sequence[Input], tensors: Sequence[Tensor]) -> Any:
+    output = run_on(module, inputs, tensors)
+    if any(isinstance(each, FakeTensor) or each.is_meta for each in tensors_in(output)):
+        raise RuntimeError("it gave a tensor without data, which its code has kept from an earlier pass")
+    return output
 
 
 def described(inputs: Sequence[Input]) -> str:

@@ -2,26 +2,32 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from muster.wire.analyze import OnePassParams
 from muster_workers.context import RankContext
-from muster_workers.failures import BadInput, JobFailure, blame, first_line
+from muster_workers.failures import BadInput, JobFailure, blame, first_line, summary
 from muster_workers.models.sources import model_source
 from muster_workers.models.weights import Checkpoint
 from muster_workers.tracing.inputs import Input, described, run_on, shapes_only, with_values
 from muster_workers.tracing.trace import Trace, trace_pass
-from muster_workers.tracing.weightless import AllOnTheCpu, make_fake
+from muster_workers.tracing.weightless import AllOnTheCpu, faked, forget_cached_tensors
 
 MOST_REAL_ELEMENTS = 1_500_000_000
 """Past this, a model is never built in real memory just to be counted."""
+
+_CHEAP_ELEMENTS = 100_000_000  # up to which any error earns a second try on real tensors
+_ABOUT_FAKES = re.compile(
+    r"(?i)fake|meta|data.?dependent|dynamic|unsupported|NotImplemented|subclass|swap|uninitialized"
+)
 
 logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs each error that it then raises
 
@@ -30,20 +36,18 @@ logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs ea
 class Built:
     module: nn.Module
     devices: dict[str, str]
-    """On which the model's code put each parameter. Here they are all on the CPU."""
-    fake_mode: FakeTensorMode | None = None
+    """On which the model's code put each parameter."""
+    is_real: bool
 
     @contextmanager
     def running(self, inputs: list[Input]) -> Iterator[list[Tensor]]:
-        """Gives the tensors to run it on."""
+        """Gives the tensors to run it on. Whatever devices its code names, it runs on the CPU."""
         with ExitStack() as modes:
-            if self.fake_mode is None:
-                yield with_values(inputs, self.module)
-                return
-            modes.enter_context(self.fake_mode)
+            if not self.is_real:
+                modes.enter_context(faked(self.module))
             if set(self.devices.values()) - {"cpu"}:
                 modes.enter_context(AllOnTheCpu(large_on="cpu"))
-            yield shapes_only(inputs, "cpu")
+            yield with_values(inputs, self.module) if self.is_real else shapes_only(inputs, "cpu")
 
 
 class Subject:
@@ -64,12 +68,16 @@ class Subject:
         """The model for its names and shapes. It may hold no data."""
         return self._first_build[0].module
 
-    def real(self) -> nn.Module:
+    def real(self) -> Built:
         """A new one on the CPU, with the checkpoint's weights or else random ones."""
-        with blame(self.source.failure, f"Cannot build {self._params.model}"):
-            if self.checkpoint:
-                return self.source.restore(self.revision, self.checkpoint, self.dtype).eval()
-        return self.build()
+        devices = self._first_build[0].devices
+        with AllOnTheCpu(large_on="cpu") if set(devices.values()) - {"cpu"} else nullcontext():
+            if not self.checkpoint:
+                return Built(self.build(), devices, is_real=True)
+            with blame(self.source.failure, f"Cannot build {self._params.model}"):
+                return Built(
+                    self.source.restore(self.revision, self.checkpoint, self.dtype).eval(), devices, is_real=True
+                )
 
     def build(self) -> nn.Module:
         with blame(self.source.failure, f"Cannot build {self._params.model}"):
@@ -93,29 +101,32 @@ class Subject:
             each._replace(dtype=self.dtype) if self.dtype and each.dtype.is_floating_point else each for each in inputs
         ]
 
-    def traced(self, inputs: list[Input], *, inferred: bool, real: Callable[[], nn.Module]) -> tuple[Built, Trace]:
+    def traced(
+        self, inputs: list[Input], real: Callable[[], Built], *, inferred: bool, mode: Callable[[], Any] = torch.no_grad
+    ) -> tuple[Built, Trace]:
         """On shapes alone. If the model needs values, then on the one that `real` makes, and with a warning."""
+
+        def trace_of(built: Built) -> Trace:
+            module, beat = built.module, self._context.meter.beat
+            with self.blamed_on(inputs, inferred=inferred), built.running(inputs) as tensors, mode():
+                return trace_pass(module, tensors, lambda: run_on(module, inputs, tensors), beat)[0]
+
         built, cause = self._first_build
-        if built.fake_mode:
+        # The activations are a guess, since no pass has counted them.
+        elements = _elements_of(built.module) + 200 * sum(math.prod(each.shape) for each in inputs)
+        if not built.is_real:
             try:
-                return built, self.trace(built, inputs, inferred=inferred)
+                trace = trace_of(built)
+                if (cause := trace.swallowed) is None or elements > MOST_REAL_ELEMENTS:
+                    return built, trace
             except JobFailure as failure:
-                if (cause := failure.__cause__) is None:
+                if (cause := failure.__cause__) is None or (elements > _CHEAP_ELEMENTS and not _wants_values(cause)):
                     raise
-                # The activations are a guess, since no pass has counted them.
-                if elements_of(built.module) + 200 * sum(math.prod(each.shape) for each in inputs) > MOST_REAL_ELEMENTS:
-                    raise type(failure)(
-                        f"{failure} (on shapes alone; it is too large to try on real tensors)"
-                    ) from cause
-        built = Built(real(), built.devices)
-        trace = self.trace(built, inputs, inferred=inferred)
+                if elements > MOST_REAL_ELEMENTS:
+                    raise type(failure)(f"{failure} (on shapes alone; it is too large for real tensors)") from cause
+        trace = trace_of(built := real())
         self.warnings.append(f"Traced on real tensors, since shapes alone failed: {first_line(cause or Exception())}")
         return built, trace
-
-    def trace(self, built: Built, inputs: list[Input], *, inferred: bool) -> Trace:
-        with self.blamed_on(inputs, inferred=inferred), built.running(inputs) as tensors, torch.no_grad():
-            module = built.module
-            return trace_pass(module, tensors, lambda: run_on(module, inputs, tensors), self._context.meter.beat)[0]
 
     @contextmanager
     def blamed_on(self, inputs: list[Input], *, inferred: bool) -> Iterator[None]:
@@ -129,28 +140,39 @@ class Subject:
     def _first_build(self) -> tuple[Built, BaseException | None]:
         """With the reason, if it had to be a real one."""
         ways = [self._build_noting_devices, self._build_on_meta]
-        cause: BaseException | None = None
         for build in ways if self.source.places_layers else reversed(ways):
             try:
-                module, devices = build()
-                with blame(BadInput, "Cannot make the model's tensors fake"):
-                    return Built(module, devices, make_fake(module)), None
+                return build(), None
             except JobFailure as failure:
                 if (cause := failure.__cause__) is None:  # our own refusal, which real tensors would not change
                     raise
-        module = self.build()
-        return Built(module, {name: str(each.device) for name, each in module.named_parameters()}), cause
+        made, refusal = 0, f"Cannot build {self._params.model} without weights: {first_line(cause)}"
 
-    def _build_on_meta(self) -> tuple[nn.Module, dict[str, str]]:
+        def count(elements: int) -> None:
+            nonlocal made
+            if (made := made + elements) > MOST_REAL_ELEMENTS:
+                raise self.source.failure(refusal)
+
+        return self._build_noting_devices(AllOnTheCpu("cpu", count)), cause
+
+    def _build_on_meta(self) -> Built:
         with torch.device("meta"):
             module = self.build()
-        return module, {name: "cpu" for name, _ in module.named_parameters()}
+        forget_cached_tensors(module)
+        return Built(module, {name: "cpu" for name, _ in module.named_parameters()}, is_real=False)
 
-    def _build_noting_devices(self) -> tuple[nn.Module, dict[str, str]]:
-        with AllOnTheCpu(large_on="meta") as placing:
+    def _build_noting_devices(self, for_real: AllOnTheCpu | None = None) -> Built:
+        placing = for_real or AllOnTheCpu(large_on="meta")
+        with placing:
             module = self.build()
-        return module, {name: str(placing.device_of(each)) for name, each in module.named_parameters()}
+        forget_cached_tensors(module)
+        devices = {name: str(placing.device_of(each)) for name, each in module.named_parameters()}
+        return Built(module, devices, is_real=for_real is not None)
 
 
-def elements_of(module: nn.Module) -> int:
+def _wants_values(error: BaseException) -> bool:
+    return bool(_ABOUT_FAKES.search(summary(error)))
+
+
+def _elements_of(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))

@@ -1,23 +1,29 @@
 """Records what one pass computes: each call of an operator, its MACs, and where its inputs came from."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from muster_workers.tracing.rules import RULES, may_hold_matrix_work
 from muster_workers.tracing.tensors import storage_of, tensors_in
 
-# What is computed on the values that these hand out cannot be seen.
-_LEAVES_TORCH = ("numpy", "__array__", "__dlpack__")
+_UNSEEN_WORK = {
+    # What is computed on the values that these hand out
+    **dict.fromkeys(("numpy", "__array__", "__dlpack__"), "Tensor.numpy"),
+    # Matrix products that run as elementwise ones
+    "linalg_vecdot": "aten.linalg_vecdot",
+    "cosine_similarity": "aten.cosine_similarity",
+}
 
 
 @dataclass(slots=True)
@@ -34,6 +40,15 @@ class Call:
     output_shapes: list[list[int]] = field(default_factory=list)
 
 
+class Choice(NamedTuple):
+    """A module picked the best few of many, for each of some rows."""
+
+    module: str
+    few: int
+    many: int
+    rows: int
+
+
 @dataclass
 class Trace:
     calls: list[Call] = field(default_factory=list)
@@ -45,8 +60,9 @@ class Trace:
     used: set[tuple[str, str]] = field(default_factory=set)
     """Every function and operator, each with a module in which it ran."""
     uncounted_ops: Counter[str] = field(default_factory=Counter)
-    choices: list[tuple[str, int, int]] = field(default_factory=list)
-    """Each time that a module picked the best few of something: its name, how many, and out of how many."""
+    choices: list[Choice] = field(default_factory=list)
+    swallowed: Exception | None = None
+    """What a fake tensor raised for lack of values. A model that caught it may have skipped work."""
     activations: int = 0
     """The elements of all tensors that the pass made."""
 
@@ -88,8 +104,8 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) == "__get__":
             return func(*args, **kwargs or {})
-        if name in _LEAVES_TORCH:
-            self._operators.trace.uncounted_ops["Tensor.numpy"] += 1
+        if name in _UNSEEN_WORK:
+            self._operators.trace.uncounted_ops[_UNSEEN_WORK[name]] += 1
         self._operators.begin_function(name.partition(".")[0])
         try:
             return func(*args, **kwargs or {})
@@ -104,6 +120,7 @@ class _Operators(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self._on_operator = on_operator
+        self._thread = threading.get_ident()
         self._running = [""]
         self._function = ""
         self._call: Call | None = None
@@ -113,6 +130,8 @@ class _Operators(TorchDispatchMode):
         self._weights = {storage_of(weight): name for name, weight in weights}
 
     def enter(self, name: str, *_: object) -> None:
+        if threading.get_ident() != self._thread:  # torch's modes watch one thread
+            self.trace.uncounted_ops["a module on another thread"] += 1
         self._running.append(name)
         self.trace.module_calls[name] += 1
 
@@ -136,7 +155,12 @@ class _Operators(TorchDispatchMode):
             with self:  # under inference_mode, `linear` and its like arrive whole
                 return func.decompose(*args, **kwargs)
         is_fake_grouped = name == "aten._grouped_mm" and isinstance(args[0], FakeTensor)
-        out = _grouped_product_of(*args, **kwargs) if is_fake_grouped else func(*args, **kwargs)
+        try:
+            out = _grouped_product_of(*args, **kwargs) if is_fake_grouped else func(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            self.trace.swallowed = error
+            self.trace.uncounted_ops[name] += 1
+            raise
         self._record(name, func, (args, kwargs), out)
         self._on_operator()
         return out
@@ -170,7 +194,8 @@ class _Operators(TorchDispatchMode):
 
     def _note_choice(self, args: Any, chosen: Tensor, *, is_top_k: bool) -> None:
         count = args[1] if is_top_k else 1
-        self.trace.choices.append((self._running[-1], count, args[0].numel() * count // chosen.numel()))
+        rows = chosen.numel() // count
+        self.trace.choices.append(Choice(self._running[-1], count, args[0].numel() // rows, rows))
 
 
 def _grouped_product_of(left: Tensor, right: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:

@@ -1,5 +1,10 @@
 """Models whose tensors have shapes and no data."""
 
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,6 +17,8 @@ from muster_workers.tracing.tensors import storage_of
 _CPU = torch.device("cpu")
 _CREATORS = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint, torch.eye}
 _SMALL_ELEMENTS = 2**14
+_CACHED_FUNCTION = type(cache(print))
+_DECORATORS_DEEP = 4
 
 
 class AllOnTheCpu(TorchFunctionMode):
@@ -20,8 +27,9 @@ class AllOnTheCpu(TorchFunctionMode):
     Under `torch.device("meta")` a constructor could neither read a small tensor's values nor place a layer.
     """
 
-    def __init__(self, large_on: str) -> None:
+    def __init__(self, large_on: str, on_made: Callable[[int], None] = lambda elements: None) -> None:
         super().__init__()
+        self._on_made = on_made
         self._large_on = large_on
         self._asked_for: dict[int, tuple[torch.device, object]] = {}
 
@@ -31,7 +39,8 @@ class AllOnTheCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _CREATORS and "out" not in kwargs:
-            is_large = func(*args, **kwargs | {"device": "meta"}).numel() > _SMALL_ELEMENTS
+            self._on_made(elements := func(*args, **kwargs | {"device": "meta"}).numel())
+            is_large = elements > _SMALL_ELEMENTS
             made = func(*args, **kwargs | {"device": self._large_on if is_large else "cpu"})
             return self._noted(made, torch.device(kwargs.get("device") or "cpu"))
         if func in (Tensor.cpu, Tensor.cuda):
@@ -55,24 +64,53 @@ class AllOnTheCpu(TorchFunctionMode):
         return tensor
 
 
-def make_fake(module: nn.Module) -> FakeTensorMode:
-    """Turns its tensors into fake ones on the CPU, and gives the mode in which it then runs.
+@contextmanager
+def faked(module: nn.Module) -> Iterator[None]:
+    """Within the block its tensors are fake ones on the CPU. Afterwards it is as it was.
 
     Libraries skip their checks of a mask's values when they see fake tensors, which they do not for meta ones.
     """
-    mode, made = FakeTensorMode(allow_non_fake_inputs=True), dict[int, tuple[Tensor, Tensor]]()
+    mode, made = FakeTensorMode(allow_non_fake_inputs=True), dict[int, Tensor]()
 
     def fake(tensor: Tensor) -> Tensor:
         if id(tensor) not in made:
-            stand_in: Tensor = FakeTensor(mode, torch.empty_like(tensor.detach(), device="meta"), _CPU)
-            if isinstance(tensor, nn.Parameter):
-                stand_in = nn.Parameter(stand_in, tensor.requires_grad)
-            made[id(tensor)] = stand_in, tensor
-        return made[id(tensor)][0]
+            stand_in = FakeTensor(mode, torch.empty_like(tensor.detach(), device="meta"), _CPU)
+            is_weight = isinstance(tensor, nn.Parameter)
+            made[id(tensor)] = nn.Parameter(stand_in, tensor.requires_grad) if is_weight else stand_in
+        return made[id(tensor)]
 
-    for layer in module.modules():
-        for holder in (layer._parameters, layer._buffers, vars(layer)):
-            for name, value in list(holder.items()):
-                if isinstance(value, Tensor):
-                    holder[name] = fake(value)  # type: ignore[assignment]
-    return mode
+    holders: list[Any] = [
+        each for layer in module.modules() for each in (layer._parameters, layer._buffers, vars(layer))
+    ]
+    before = list(map(dict, holders))
+    try:
+        for holder in holders:
+            holder.update({name: fake(value) for name, value in holder.items() if isinstance(value, Tensor)})
+        with mode:
+            yield
+    finally:
+        for holder, contents in zip(holders, before, strict=True):
+            holder.clear()
+            holder.update(contents)
+        forget_cached_tensors(module)
+
+
+def forget_cached_tensors(module: nn.Module) -> None:
+    """Models keep tables in `lru_cache`s, from which a later job on this rank would get tensors without data."""
+    classes = {base for layer in module.modules() for base in type(layer).__mro__}
+    classes = {each for each in classes if each.__module__.partition(".")[0] not in ("torch", "builtins")}
+    places = [*classes, *filter(None, {sys.modules.get(each.__module__) for each in classes})]
+    found = [value for place in places for value in vars(place).values()]
+    for _ in range(_DECORATORS_DEEP):
+        for each in found:
+            if isinstance(each, _CACHED_FUNCTION):
+                each.cache_clear()
+        found = [inner for each in found for inner in _wrapped_by(each)]
+
+
+def _wrapped_by(value: Any) -> Iterator[Any]:
+    if isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    for cell in value.__closure__ or () if isinstance(value, FunctionType) else ():
+        with suppress(ValueError):  # an empty cell
+            yield cell.cell_contents

@@ -1,32 +1,54 @@
 """The share of a mixture of experts that one token leaves unused."""
 
-import re
+from collections import Counter
+from collections.abc import Iterator
 
 from torch import nn
 
 from muster_workers.kinds.analyze.modules import elements, lineage
-from muster_workers.tracing.trace import Trace
-
-_EXPERTS = re.compile(r"(?i)(?<!shared_)(?<!shared)experts$")
+from muster_workers.tracing.trace import Choice, Trace
 
 
-def idle_parameters(module: nn.Module, trace: Trace) -> int | None:
+def idle_parameters(module: nn.Module, trace: Trace, warnings: list[str]) -> int | None:
     """Goes by what the router did: it picked the best few out of as many as there are experts. None if it did not."""
-    idle, holders = 0, set[str]()
-    for name, layer in module.named_modules():
-        is_named_so = _EXPERTS.search(name) or (_EXPERTS.search(type(layer).__name__) and not any(layer.children()))
-        if is_named_so and holders.isdisjoint(lineage(name)) and elements(layer.parameters()):
-            holders.add(name)
-            count = _count_of(layer)
-            # The router stands beside the experts, or beside the module that holds them.
-            near = (
-                [few for where, few, many in trace.choices if many == count and above in lineage(where)]
-                for above in list(lineage(name))[-2:-4:-1]
-            )
-            if not (picks := next(filter(None, near), None)):
-                return None
-            idle += elements(layer.parameters()) * (count - picks[-1]) // count
+    idle, runs_all = 0, False
+    macs = Counter[str]()
+    for call in trace.calls:
+        macs.update(dict.fromkeys(lineage(call.module), call.macs) if call.macs else ())
+    for name, experts in _experts_in(module):
+        if not (choice := _routing(name, _count_of(experts), trace)):
+            warnings.append(f"Cannot tell how many of {name} a token is sent to, so `parameters.active` is null")
+            return None
+        weights = elements(experts.parameters())
+        idle += weights * (choice.many - choice.few) // choice.many
+        runs_all |= choice.few < choice.many and macs[name] >= 0.99 * weights * choice.rows * max(
+            trace.module_calls[name], 1
+        )
+    if runs_all:
+        warnings.append("This implementation runs every expert on every token, and `macs` counts them all")
     return idle
+
+
+def _experts_in(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    found = set[str]()
+    for name, layer in module.named_modules():
+        is_list, step = isinstance(layer, nn.ModuleList | nn.ModuleDict), name.rpartition(".")[2].lower()
+        is_named_so = "shared" not in step and (
+            step.endswith("experts")
+            or (is_list and "expert" in step)
+            or (type(layer).__name__.endswith("Experts") and not any(layer.children()))
+        )
+        if is_named_so and found.isdisjoint(lineage(name)) and elements(layer.parameters()):
+            found.add(name)
+            yield name, layer
+
+
+def _routing(name: str, count: int, trace: Trace) -> Choice | None:
+    """The router stands beside the experts, or beside the module that holds them."""
+    for above in list(lineage(name))[-2:-4:-1]:
+        if near := [each for each in trace.choices if each.many == count and above in lineage(each.module)]:
+            return near[-1]
+    return None
 
 
 def _count_of(experts: nn.Module) -> int:

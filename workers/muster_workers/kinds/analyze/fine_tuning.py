@@ -54,8 +54,9 @@ def plan_step(
         for each in outputs:  # a loss keeps them
             keep(each)
         backward = trace_backward(module, outputs, beat)
+        of_state = set(map(storage_of, (*module.parameters(), *module.buffers())))
     state = [*module.parameters(), *module.buffers()]
-    trained, of_state = [each for each in module.parameters() if each.requires_grad], set(map(storage_of, state))
+    trained = [each for each in module.parameters() if each.requires_grad]
     gradients = sum(each.nbytes for each in trained)
     parts = {
         "weights": sum(each.nbytes for each in state),

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from muster.wire.analyze import FvcoreCount
 from muster_workers.tracing.inputs import Input, as_arguments
 from muster_workers.tracing.tensors import tensors_in
+from muster_workers.tracing.weightless import forget_cached_tensors
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ def run_fvcore(module: nn.Module, inputs: Sequence[Input], tensors: Sequence[Ten
         module.register_forward_hook(only_tensors),
         torch.enable_grad(),  # or transformer layers take a fused path that fvcore cannot see into
         warnings.catch_warnings(action="ignore"),
+        ExitStack() as cleanup,
     ):
+        cleanup.callback(forget_cached_tensors, module)
         analysis = FlopCountAnalysis(module, tuple(tensors))
         analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
         count = FvcoreCount(total=int(analysis.total()), unsupported_ops=analysis.unsupported_ops())

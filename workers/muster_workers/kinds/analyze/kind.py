@@ -5,10 +5,12 @@ from functools import cached_property
 
 import psutil
 import torch
+from torch.nn.parameter import is_lazy
 
 from muster.wire.analyze import AnalyzeParams, AnalyzeResult, FineTuning, FoundModule, Measurement
 from muster_workers.data.parquet import to_parquet
 from muster_workers.failures import OutOfMemory, first_line, on_out_of_memory
+from muster_workers.garbage import seldom_collecting
 from muster_workers.kinds.analyze import drawing, modules
 from muster_workers.kinds.analyze.experts import idle_parameters
 from muster_workers.kinds.analyze.fine_tuning import freeze, plan_step
@@ -29,12 +31,22 @@ class Analyze(Kind[AnalyzeParams]):
     def run(self) -> Findings | None:
         if self.context.group.rank != 0:
             return None
-        params, subject, inputs = self.params, self._subject, self._inputs
         self.context.meter.expect(1, "models")
-        built, trace = subject.traced(inputs, inferred=params.inputs is None, real=subject.real)
+        with seldom_collecting():
+            result = self._analyze()
+        if self.params.measure:
+            result.measured = self._measured()
+        self.context.meter.advance(1)
+        return Findings(result)
+
+    def _analyze(self) -> AnalyzeResult:
+        params, subject, inputs = self.params, self._subject, self._inputs
+        built, trace = subject.traced(inputs, subject.real, inferred=params.inputs is None)
         fine_tuning = self._fine_tuning(built, trace)
         norms = modules.normalization_layers(built.module, trace, params.normalization_types)
-        parameters = modules.count_parameters(built.module, norms.values(), idle_parameters(built.module, trace))
+        parameters = modules.count_parameters(
+            built.module, norms.values(), idle_parameters(built.module, trace, subject.warnings)
+        )
         print(f"{params.model} on {described(inputs)}: {trace.macs:,} MACs, {parameters.total:,} parameters")
         rows = modules.module_rows(built, trace, norms)
         self._save_tables(built, trace, rows)
@@ -46,7 +58,7 @@ class Analyze(Kind[AnalyzeParams]):
         for call in trace.calls:
             by_operator[call.operator] += call.macs
         devices = sorted(set(built.devices.values()))
-        result = AnalyzeResult(
+        return AnalyzeResult(
             macs=trace.macs,
             flops=2 * trace.macs,
             macs_by_operator=dict((+by_operator).most_common()),
@@ -62,12 +74,9 @@ class Analyze(Kind[AnalyzeParams]):
             fvcore_skipped=fvcore_skipped,
             found=self._found(rows),
             fine_tuning=fine_tuning,
-            measured=self._measured(built) if params.measure else None,
             revision=subject.revision,
             warnings=subject.warnings,
         )
-        self.context.meter.advance(1)
-        return Findings(result)
 
     @cached_property
     def _subject(self) -> Subject:
@@ -135,16 +144,19 @@ class Analyze(Kind[AnalyzeParams]):
         except Exception as error:
             return None, f"fvcore failed: {first_line(error)}"
 
-    def _measured(self, built: Built) -> Measurement:
+    def _measured(self) -> Measurement:
         params, subject, inputs = self.params, self._subject, self._inputs
-        needed, free = sum(each.nbytes for each in built.module.parameters()), psutil.virtual_memory().available
+        needed, free = (
+            sum(each.nbytes for each in subject.sketch.parameters() if not is_lazy(each)),
+            psutil.virtual_memory().available,
+        )
         if needed > free:
             raise OutOfMemory(
                 f"`measure` needs {needed / 1e9:,.1f} GB for the weights, and the node has {free / 1e9:,.1f}"
             )
-        samples = (inputs[0].shape or [1])[0] if params.inputs else params.batch_size
+        samples = (inputs[0].shape or [1])[0] if params.inputs and params.batch_size == 1 else params.batch_size
         with (
             subject.blamed_on(inputs, inferred=False),
             on_out_of_memory("To `measure`, try smaller inputs or a `dtype`"),
         ):
-            return measure(subject.real(), inputs, samples, self.context.devices, self.context.meter.beat)
+            return measure(subject.real().module, inputs, samples, self.context.devices, self.context.meter.beat)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from muster.wire.analyze import Latency, Measurement
 from muster_workers.hardware import hardware
 from muster_workers.models.spreading import spread
-from muster_workers.tracing.inputs import Input, run_on, with_values
+from muster_workers.tracing.inputs import Input, run_for_real, run_on, with_values
 from muster_workers.tracing.tensors import storage_of, tensors_in
 
 # Seconds, and the fewest and most passes.
@@ -38,6 +38,7 @@ def measure(
         return time.perf_counter() - started
 
     with torch.no_grad():
+        run_for_real(module, inputs, tensors)
         _repeated(one_pass, *_WARM_UP)
         for device in accelerators:
             torch.accelerator.reset_peak_memory_stats(device)

@@ -74,7 +74,6 @@ def module_rows(built: Built, trace: Trace, norms: Iterable[str]) -> list[Module
         own_macs[call.module] += call.macs
     for name, own in own_macs.items():
         macs.update(dict.fromkeys(lineage(name), own))
-    # Asking a fake tensor anything is slow, so each is asked once.
     facts = {
         id(weight): (elements([weight]), weight.requires_grad, dtype_name(weight.dtype), built.devices.get(name, "cpu"))
         for name, weight in built.module.named_parameters()

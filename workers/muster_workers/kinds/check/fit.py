@@ -1,7 +1,7 @@
 """Compares a checkpoint's tensors with those that the model has."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ class Fit(NamedTuple):
     unexpected: list[str]
     wrong_shapes: list[Mismatch]
     wrong_dtypes: list[Mismatch]
+    wrong_ties: list[Mismatch]
 
     @property
     def can_load(self) -> bool:
@@ -26,17 +27,31 @@ class Fit(NamedTuple):
 
 def fit_of(state: Mapping[str, Any], expected: Expected) -> Fit:
     unexpected = [name for name in state if name not in expected.tensors and not expected.may_add(name)]
-    fit = Fit(expected.missing_from(state), sorted(unexpected), [], [])
+    fit = Fit(expected.missing_from(state), sorted(unexpected), [], [], [])
     for name, own in expected.tensors.items():
         if name not in state or not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
             continue
-        if not isinstance(found := state[name], Tensor):
-            fit.wrong_shapes.append(Mismatch(name=name, expected=list(own.shape), found=f"a {type(found).__name__}"))
+        if not has_data(found := state[name]):
+            what = "a tensor without data" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            fit.wrong_shapes.append(Mismatch(name=name, expected=list(own.shape), found=what))
         elif found.shape != own.shape:
             fit.wrong_shapes.append(Mismatch(name=name, expected=list(own.shape), found=list(found.shape)))
         elif found.dtype != own.dtype:
             fit.wrong_dtypes.append(Mismatch(name=name, expected=dtype_name(own.dtype), found=dtype_name(found.dtype)))
+    for names in expected.ties():  # loading would keep only the last
+        saved = [name for name in names if has_data(state.get(name))]
+        for name in (each for each in saved[1:] if not _are_equal(state[each], state[saved[0]])):
+            fit.wrong_ties.append(Mismatch(name=name, expected=f"the values of {saved[0]}, its tie", found="others"))
     return fit
+
+
+def has_data(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_meta
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    pairs = zip(pieces_of(one), pieces_of(other), strict=True)
+    return one.shape == other.shape and all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)
 
 
 def non_finite(tensors: Mapping[str, Any], masks: Container[str], beat: Callable[[], None]) -> list[str]:
@@ -49,7 +64,7 @@ def non_finite(tensors: Mapping[str, Any], masks: Container[str], beat: Callable
     return [
         name
         for name, tensor in tensors.items()
-        if isinstance(tensor, Tensor)
+        if has_data(tensor)
         and (tensor.is_floating_point() or tensor.is_complex())
         and not all(is_sound(name, piece) for piece in pieces_of(tensor))
     ]

@@ -1,7 +1,8 @@
 """Looks for forbidden operators in a traced pass."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, reduce
 
 import torch
 from torch import nn
@@ -20,15 +21,27 @@ def forbidden_in(names: Sequence[str], module: nn.Module, trace: Trace) -> dict[
     for operator, where in trace.used:
         users.setdefault(_plain(operator), set()).add(where)
     for where, layer in layers.items():
-        for base in type(layer).__mro__:
-            users.setdefault(base.__name__, set()).update([where] * (where in trace.module_calls))
+        has_run = where in trace.module_calls or isinstance(layer, torch.jit.ScriptModule)  # which takes no hooks
+        for class_name in _classes_of(layer):
+            users.setdefault(class_name, set()).update([where] * has_run)
     found = {}
     for name in names:
-        if (plain := _plain(name)) not in users and plain not in _known_to_torch():
-            raise BadInput(f"`forbidden_ops`: torch has no {name!r}{suggestion(plain, {*users, *_known_to_torch()})}")
-        if using := users.get(plain):
+        spellings = {_plain(name), _own_name(name)}
+        if spellings.isdisjoint(known := {*users, *_known_to_torch()}):
+            raise BadInput(f"`forbidden_ops`: torch has no {name!r}{suggestion(_plain(name), known)}")
+        if using := {where for each in spellings for where in users.get(each, ())}:
             found[name] = [where or "(model)" for where in layers if where in using][:_MOST_MODULES]
     return found
+
+
+def _classes_of(layer: nn.Module) -> Iterator[str]:
+    """A scripted or exported module only remembers what it was."""
+    yield from (base.__name__ for base in type(layer).__mro__)
+    if isinstance(layer, torch.jit.ScriptModule):
+        yield layer.original_name
+    elif isinstance(graph := getattr(layer, "graph", None), torch.fx.Graph):
+        for node in graph.nodes:
+            yield from (str(kind).rpartition(".")[2] for _, kind in (node.meta.get("nn_module_stack") or {}).values())
 
 
 def _plain(name: str) -> str:
@@ -36,6 +49,16 @@ def _plain(name: str) -> str:
     steps = name.replace("::", ".").removeprefix("torch.ops.").split(".")
     has_overload = len(steps) == 3 and steps[0] != "torch"
     return steps[1 if has_overload else -1].strip("_")
+
+
+def _own_name(name: str) -> str:
+    """`torch.fft.fft` calls itself `fft_fft`, and `F.logsigmoid` `log_sigmoid`."""
+    steps = name.removeprefix("torch.").removeprefix("F.").split(".")
+    for root in () if any(step.startswith("_") for step in steps) else (torch, nn.functional, torch.fft):
+        with suppress(AttributeError):
+            if callable(function := reduce(getattr, steps, root)):
+                return _plain(function.__name__)
+    return _plain(name)
 
 
 @cache

@@ -70,13 +70,19 @@ def _read(spec: CheckInput, files: Inputs, *, alone: bool) -> list[tuple[str | N
 def _shape(spec: CheckInput, name: str | None, values: Tensor, like: Input | None, is_text: bool) -> list[int]:
     found = list(values.shape)
     if spec.shape is None:
-        return like.shape if like and math.prod(like.shape) == values.numel() else found
+        return like.shape if like and _can_fill(found, like.shape) else found
     if is_text and math.prod(spec.shape) != values.numel():
         needed = f"its shape {spec.shape} takes {math.prod(spec.shape):,}"
         raise BadInput(f"{_called(spec, name)} has {values.numel():,} numbers, but {needed}")
-    if not is_text and found != spec.shape:
+    if not (_can_fill(found, spec.shape) if is_text else found == spec.shape):
         raise BadInput(f"{_called(spec, name)} has the shape {found}, not {spec.shape}")
     return spec.shape
+
+
+def _can_fill(lines: list[int], shape: list[int]) -> bool:
+    """A stream of numbers fills any shape of its size. A table's lines must each be whole trailing axes."""
+    widths = {1, *(math.prod(shape[axis:]) for axis in range(len(shape)))}
+    return math.prod(lines) == math.prod(shape) and (len(lines) == 1 or lines[-1] in widths)
 
 
 def _dtype(values: Tensor | None, like: Input | None, floats: torch.dtype) -> torch.dtype:
@@ -95,16 +101,19 @@ def _is_npy(path: Path) -> bool:
 
 
 def _numbers(path: Path, name: str) -> Tensor:
-    """A row for each line. Lines before the first number are a title or a header."""
+    """A row for each line. Leading lines that are mostly words are a title or a header."""
     if path.stat().st_size > limits.TEXT_INPUT_BYTES:
         raise BadInput(f"{name} is over the limit of {limits.TEXT_INPUT_BYTES >> 20} MiB for text; save it as .npy")
-    rows: list[list[float]] = []
+    rows, may_be_header = list[list[float]](), False
     for number, line in enumerate(TextFile(path, name).lines(), 1):
         cells = _cells(line.partition("#")[0], f"Line {number} of {name}")
         wrong = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
-        if wrong and (rows or _NUMBER.fullmatch(cells[0])):
+        if wrong and (rows or len(wrong) <= len(cells) / 2):
             raise BadInput(f"Line {number} of {name} has {wrong[0]!r:.60}, which is not a number")
         if cells and not wrong:
+            may_be_header = may_be_header if rows else len(cells) > 1 and cells == list(map(str, range(len(cells))))
+            if rows and may_be_header and "." in line:
+                raise BadInput(f"The first line of {name} may be pandas' header; remove it, or write its 0 as 0.0")
             rows.append(list(map(float, cells)))
     if not rows:
         raise BadInput(f"{name} holds no line of numbers")
@@ -113,9 +122,10 @@ def _numbers(path: Path, name: str) -> Tensor:
 
 
 def _cells(line: str, place: str) -> list[str]:
-    text = re.sub(r"[\[\]()]", " ", line.replace("\N{MINUS SIGN}", "-")).strip().strip(",;")
+    text = line.replace("\N{MINUS SIGN}", "-")
     if re.search(r"\d\"?([;\t]| +)\"?[-+]?\d", text):  # so a comma between digits is a decimal one
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)
+    text = re.sub(r"(tensor|array)\(|[\[\]()]", " ", text).strip().strip(",;")
     if re.search(r"\d\s*[,;]\s*[,;]\s*[-+.\d]", text):
         raise BadInput(f"{place} has an empty cell")
     return re.findall(r"[^\s,;|\"']+", text)

@@ -1,3 +1,4 @@
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -5,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import psutil
+import torch
 from torch import Tensor, nn
 
 from muster.wire.check import CheckParams, CheckResult
@@ -18,10 +20,11 @@ from muster_workers.kinds.check.forbidden import forbidden_in
 from muster_workers.kinds.check.input_files import read_inputs
 from muster_workers.kinds.check.reference import compare
 from muster_workers.models.weights import Checkpoint, some_of
-from muster_workers.tracing.inputs import Input, described, with_values
-from muster_workers.tracing.subject import Subject
+from muster_workers.tracing.inputs import Input, described
+from muster_workers.tracing.subject import Built, Subject
 from muster_workers.user_code import seed_all
 
+_MASK = re.compile(r"(?i)mask|bias$")
 _PROGRAM = "model.pt2"
 _SHARE_OF_FREE_MEMORY = 0.7
 
@@ -78,13 +81,17 @@ class Check(Kind[CheckParams]):
     def _examine_checkpoint(self, result: CheckResult) -> Fit:
         subject, beat = self._subject, self.context.meter.beat
         if not subject.checkpoint:
-            return Fit([], [], [], [])
+            return Fit([], [], [], [], [])
         own_names = subject.sketch.state_dict().keys()
         state = subject.checkpoint.tensors(own_names)
-        fit = fit_of(state, subject.source.expected(subject.sketch, state))
+        fit = fit_of(state, expected := subject.source.expected(subject.sketch, state))
+        if fit.unexpected and self.params.source == "hf" and not self.params.weights:  # such as a pretraining head
+            subject.warnings.append(f"The model does not use these of its published weights: {some_of(fit.unexpected)}")
+            fit.unexpected.clear()
         result.missing, result.unexpected = fit.missing, fit.unexpected
-        result.mismatched = fit.wrong_shapes + fit.wrong_dtypes
-        result.non_finite = non_finite(state, dict(subject.sketch.named_buffers()), beat)
+        result.mismatched = fit.wrong_shapes + fit.wrong_dtypes + fit.wrong_ties
+        masks = {name for name, _ in subject.sketch.named_buffers() if _MASK.search(name)}
+        result.non_finite = non_finite(state, masks, beat)
         if any(name.endswith("_orig") for name in fit.unexpected):
             subject.warnings.append(
                 "The checkpoint still has its pruning masks; call torch.nn.utils.prune.remove first"
@@ -93,7 +100,7 @@ class Check(Kind[CheckParams]):
             subject.warnings.append(f"If the model is to run in {fit.wrong_dtypes[0].found}, say so in `dtype`")
         if self.params.reference:
             reference = Checkpoint.at(self.params.reference, self.context.inputs).tensors(own_names)
-            result.reference, inconsistent = compare(state, reference, beat)
+            result.reference, inconsistent = compare(state, reference, expected.ties(), beat)
             result.mismatched += inconsistent
         return fit
 
@@ -104,8 +111,12 @@ class Check(Kind[CheckParams]):
         can_run = can_load and fits_in_memory
         try:
             if params.forbidden_ops:
-                real = (lambda: self._model) if can_run else subject.build
-                built, trace = subject.traced(inputs, inferred=not params.inputs, real=real)
+                if not can_run:
+                    subject.checkpoint = None
+                # In this mode torch shows `linear` and its like whole, wherever they are called from.
+                built, trace = subject.traced(
+                    inputs, lambda: self._model, inferred=not params.inputs, mode=torch.inference_mode
+                )
                 result.forbidden_in = forbidden_in(params.forbidden_ops, built.module, trace)
                 result.forbidden_ops = list(result.forbidden_in)
             if can_run:
@@ -122,24 +133,23 @@ class Check(Kind[CheckParams]):
             result.export_error = why if params.export else None
 
     @cached_property
-    def _model(self) -> nn.Module:
+    def _model(self) -> Built:
         seed_all(0)
-        module = self._subject.real()
-        for layer in module.modules():  # a cache is no tensor, so it could be neither saved nor exported
+        built = self._subject.real()
+        for layer in built.module.modules():  # a cache is no tensor, so it could be neither saved nor exported
             if getattr(config := getattr(layer, "config", None), "use_cache", False):
                 config.use_cache = False  # type: ignore[union-attr]
-        return module
+        return built
 
     def _run_model(self, result: CheckResult) -> None:
-        params, subject, inputs, module = self.params, self._subject, self._inputs, self._model
-        tensors = with_values(inputs, module)
-        with subject.blamed_on(inputs, inferred=not params.inputs):
-            outputs = running.outputs_of(module, inputs, tensors, params.outputs)
+        params, subject, inputs, built = self.params, self._subject, self._inputs, self._model
+        with subject.blamed_on(inputs, inferred=not params.inputs), built.running(inputs) as tensors:
+            outputs = running.outputs_of(built.module, inputs, tensors, params.outputs)
         names = (each.name or str(place) for place, each in enumerate(inputs))
         self.context.save_artifact("inputs.safetensors", running.to_safetensors(dict(zip(names, tensors, strict=True))))
         self.context.save_artifact("outputs.safetensors", running.to_safetensors(outputs))
         result.outputs = [running.summary_of(*named) for named in outputs.items()]
-        result.non_finite += non_finite(outputs, outputs, self.context.meter.beat)
+        result.non_finite += non_finite(outputs, (), self.context.meter.beat)
         if silent := [name for name in params.outputs if not any(each.startswith(name) for each in outputs)]:
             subject.warnings.append(f"These modules did not run, or gave no tensor: {some_of(silent)}")
         if params.export:
@@ -148,7 +158,9 @@ class Check(Kind[CheckParams]):
     def _export(self, result: CheckResult, tensors: list[Tensor]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                text, takes_any_batch = export(self._model, self._inputs, tensors, path := Path(folder, _PROGRAM))
+                text, takes_any_batch = export(
+                    self._model.module, self._inputs, tensors, path := Path(folder, _PROGRAM)
+                )
             except Exception as error:
                 result.export_error = first_line(error)
                 return

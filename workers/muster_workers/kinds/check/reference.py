@@ -1,5 +1,6 @@
 """Whether a checkpoint can have come from another by pruning or by a change of dtype."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,30 +9,49 @@ import torch
 from torch import Tensor
 
 from muster.wire.check import Consistency, Mismatch
-from muster_workers.kinds.check.fit import pieces_of
+from muster_workers.kinds.check.fit import has_data, pieces_of
 from muster_workers.tracing.tensors import dtype_name
 
 
 def compare(
-    state: Mapping[str, Any], reference: Mapping[str, Any], beat: Callable[[], None]
+    state: Mapping[str, Any], reference: Mapping[str, Any], ties: list[list[str]], beat: Callable[[], None]
 ) -> tuple[Consistency, list[Mismatch]]:
-    relations, faults = Counter(removed=len(reference.keys() - state.keys())), []
+    """A tied weight may stand in the reference under another of its names."""
+    reference = _named_like(state, {name: each for name, each in reference.items() if has_data(each)})
+    tied = {name: names for names in ties for name in names}
+    kept = {each for name in state for each in tied.get(name, [name])}
+    relations, faults = Counter(removed=len(reference.keys() - kept)), []
+    zeros = elements = 0
     for name, tensor in state.items():
-        if isinstance(tensor, Tensor):
-            original = reference.get(name)
-            # A tied weight may stand under another of its names there.
-            tied = (each for each in reference.values() if isinstance(each, Tensor) and each.shape == tensor.shape)
-            candidates = [original] if isinstance(original, Tensor) else tied
-            verdicts = [_relation(name, tensor, each) for each in candidates]
-            verdict = next((each for each in verdicts if isinstance(each, str)), None)
-            if original is None and verdict not in ("identical", "cast"):
-                faults.append(Mismatch(name=name, expected="nothing, as in the reference", found=list(tensor.shape)))
-            elif verdict is None:
-                faults += [each for each in verdicts if isinstance(each, Mismatch)]
-            else:
-                relations[verdict] += 1
-            beat()
-    return Consistency(**relations, inconsistent=len(faults)), faults
+        if not has_data(tensor):
+            continue
+        original = next((reference[each] for each in (name, *tied.get(name, ())) if each in reference), None)
+        if original is None:
+            faults.append(Mismatch(name=name, expected="nothing, as in the reference", found=list(tensor.shape)))
+        elif isinstance(relation := _relation(name, tensor, original), str):
+            relations[relation] += 1
+        else:
+            faults.append(relation)
+        zeros += sum(int((piece == 0).sum()) for piece in pieces_of(tensor))
+        elements += tensor.numel()
+        beat()
+    if relations["zeroed"] and zeros == elements:
+        faults.append(Mismatch(name="every tensor", expected="some of the reference's values", found="only zeros"))
+    return Consistency(**relations, inconsistent=len(faults), zero_share=zeros / max(elements, 1)), faults
+
+
+def _named_like(state: Mapping[str, Any], reference: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One of the two may have been saved from a wrapper around the model, whose name its own all start with."""
+    ours, theirs = (_wrappers(list(names)) for names in (state, reference))
+    renamings = (
+        {new + name.removeprefix(old): each for name, each in reference.items()} for old in theirs for new in ours
+    )
+    return max(renamings, key=lambda renamed: len(renamed.keys() & state.keys()))
+
+
+def _wrappers(names: list[str]) -> list[str]:
+    steps = os.path.commonprefix(names).split(".")[:-1]  # noqa: RUF071
+    return ["".join(f"{step}." for step in steps[:depth]) for depth in range(len(steps) + 1)]
 
 
 def _relation(name: str, tensor: Tensor, original: Tensor) -> str | Mismatch:
@@ -64,8 +84,15 @@ def _is_slice(tensor: Tensor, original: Tensor) -> bool:
     """Whether it is what is left, in order, after some rows, columns or channels were taken out."""
     if tensor.ndim != original.ndim or any(new > old for new, old in zip(tensor.shape, original.shape, strict=True)):
         return False
-    last_cut = max(axis for axis in range(tensor.ndim) if tensor.size(axis) != original.size(axis))
-    return not tensor.numel() or _is_within(_as_cells(tensor, last_cut), _as_cells(original.to(tensor.dtype), last_cut))
+    original = original.to(tensor.dtype)
+    while tensor.numel() and tensor.shape != original.shape:  # each round settles the first axis, and moves it last
+        if len(tensor) < len(original):
+            last_cut = max(axis for axis in range(tensor.ndim) if tensor.size(axis) != original.size(axis))
+            if (rows := _places_within(_as_cells(tensor, last_cut), _as_cells(original, last_cut))) is None:
+                return False
+            original = original[rows]
+        tensor, original = tensor.movedim(0, -1), original.movedim(0, -1)
+    return True
 
 
 def _as_cells(tensor: Tensor, last_axis: int) -> Any:
@@ -74,9 +101,13 @@ def _as_cells(tensor: Tensor, last_axis: int) -> Any:
     return raw.view(f"V{raw.shape[-1]}")[..., 0]
 
 
-def _is_within(part: Any, whole: Any) -> bool:
-    if part.ndim == 1:
-        left = iter(whole.tolist())
-        return all(cell in left for cell in part.tolist())
-    rows = iter(whole)
-    return all(any(_is_within(row, candidate) for candidate in rows) for row in part)
+def _places_within(part: Any, whole: Any) -> list[int] | None:
+    """Where each row of the part lies in the whole, in order. A row may itself be only a part of the whole's."""
+    is_flat = part.ndim == 1
+    candidates, places = enumerate(whole.tolist() if is_flat else whole), []
+    for row in part.tolist() if is_flat else part:
+        fitting = (place for place, each in candidates if (each == row if is_flat else _places_within(row, each)))
+        if (place := next(fitting, None)) is None:
+            return None
+        places.append(place)
+    return places

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from muster.wire.base import suggestion
 from muster.wire.check import SavedOutput
 from muster_workers.failures import BadInput
-from muster_workers.tracing.inputs import Input, run_on
+from muster_workers.tracing.inputs import Input, run_for_real
 from muster_workers.tracing.tensors import dtype_name, named_tensors
 
 OUTPUT = "output"
@@ -36,23 +36,30 @@ def outputs_of(
         calls[name] += 1
         label = f"{name}#{calls[name]}" if calls[name] > 1 else name
         inner.update(
-            (each, tensor.clone()) for each, tensor in named_tensors(output, label)
+            (each, _plain_copy(tensor)) for each, tensor in named_tensors(output, label)
         )  # before a change in place
 
     with ExitStack() as hooks, torch.no_grad():
         for name in dict.fromkeys(names):
             hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(keep, name)))
-        output = run_on(module, inputs, [each.clone() for each in tensors])
-    return dict(named_tensors(output, OUTPUT)) | inner
+        output = run_for_real(module, inputs, [each.clone() for each in tensors])
+    return {name: _plain_copy(tensor) for name, tensor in named_tensors(output, OUTPUT)} | inner
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    """Of a kind that safetensors holds."""
+    tensor = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.dequantize() if tensor.is_quantized else tensor
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.to_dense()
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def summary_of(name: str, tensor: Tensor) -> SavedOutput:
-    values = (tensor.abs() if tensor.is_complex() else tensor).to_dense().double()
+    values = tensor.double()
     finite = values[values.isfinite()]
     least, most = map(float, finite.aminmax()) if finite.numel() else (None, None)
     return SavedOutput(name=name, shape=list(tensor.shape), dtype=dtype_name(tensor.dtype), min=least, max=most)
 
 
 def to_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
-    apart = {name: each.to_dense().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    apart = {name: each.contiguous() for name, each in tensors.items()}
     return safetensors.torch.save(apart, {"muster_format_version": "1"})
