@@ -33,7 +33,18 @@ def test_resnet50_is_counted_exactly(either):
 
     path = f"/v1/jobs/{job['id']}/artifacts"
     artifacts = {each["name"]: each for each in either.http.get(path).json()["artifacts"]}
-    assert set(artifacts) == {"modules.parquet", "flop_table.txt", "flop_tree.txt", "result.json", "logs.txt"}
+    assert set(artifacts) - {"graph.svg"} == {
+        *(
+            "modules.parquet",
+            "operators.parquet",
+            "layers.txt",
+            "graph.dot",
+            "flop_table.txt",
+            "flop_tree.txt",
+            "result.json",
+            "logs.txt",
+        )
+    }
     reply = either.http.get(f"{path}/result.json")
     if artifacts["result.json"]["uri"].startswith("s3://"):
         assert (reply.status_code, httpx.URL(reply.headers["location"]).host) == (307, "localhost")  # the public URL

@@ -140,12 +140,14 @@ class Subject:
     def _first_build(self) -> tuple[Built, BaseException | None]:
         """With the reason, if it had to be a real one."""
         ways = [self._build_noting_devices, self._build_on_meta]
+        cause: BaseException = Exception()
         for build in ways if self.source.places_layers else reversed(ways):
             try:
                 return build(), None
             except JobFailure as failure:
-                if (cause := failure.__cause__) is None:  # our own refusal, which real tensors would not change
+                if failure.__cause__ is None:  # our own refusal, which real tensors would not change
                     raise
+                cause = failure.__cause__
         made, refusal = 0, f"Cannot build {self._params.model} without weights: {first_line(cause)}"
 
         def count(elements: int) -> None:
