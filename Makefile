@@ -28,6 +28,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.download_memory
 	$(BIN)/python -m benchmarks.analysis_speed
 	$(BIN)/python -m benchmarks.analysis_sweep
+	$(BIN)/python -m benchmarks.profiler_overhead
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -61,7 +61,9 @@ class Workload:
             options = {"workers": dice.choice([1, 2, 2]), "priority": dice.choice([0, 0, 1]), "max_attempts": 100}
             match kind:
                 case "netcheck":
-                    jobs.append(client.netcheck(sizes=[4096], iterations=dice.randint(1, 300), **options))
+                    jobs.append(
+                        client.netcheck(ops=["all_reduce"], sizes=[4096], iterations=dice.randint(1, 300), **options)
+                    )
                 case "analyze":
                     model = dice.choice(["resnet18", "squeezenet1_0", "mobilenet_v2"])
                     jobs.append(client.analyze(f"torchvision:{model}", **options))

@@ -67,8 +67,8 @@ def main():
             file.writelines(f"{server.url}/small.bin?{row},A picture of the number {row}\n" for row in range(ROWS))
         with Service(folder / "embedded", "--cpus", 1) as service:
             growths = [
+                long_manifest(service.client, server, folder / "m.csv"),  # whose cancel leaves a new rank to the next
                 large_file("5 GB to a folder", service.client, server, digest.hexdigest()),
-                long_manifest(service.client, server, folder / "m.csv"),
             ]
         with Service(
             folder / "s3", "--cpus", 1, "--store", f"s3://{minio.new_bucket()}", **minio.environment

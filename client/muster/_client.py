@@ -27,6 +27,7 @@ from muster.wire.jobs import JobInfo, JobPage
 from muster.wire.netcheck import NetcheckResult
 from muster.wire.redaction import redact
 from muster.wire.requests import refusal
+from muster.wire.run import RunResult
 from muster.wire.uploads import UploadInfo, UploadPage
 from muster.wire.uris import upload_reference
 
@@ -111,6 +112,10 @@ class Client:
     def netcheck(self, **options: Any) -> Job[NetcheckResult]:
         """Time and verify collectives on a gang."""
         return self.submit(from_keywords("netcheck", options))
+
+    def run(self, code: Source, entrypoint: str | None = None, **options: Any) -> Job[RunResult]:
+        """Run a script as torchrun would, or a `module:function`, on every rank."""
+        return self.submit(from_keywords("run", {"code": code, "entrypoint": entrypoint, **options}))
 
     def compare(self, a: str | Job[Any], b: str | Job[Any], *, limit: int = 100) -> Comparison:
         """How much evaluation `b` differs from `a` on the same samples, and the first `limit` that flipped."""

@@ -47,7 +47,7 @@ def pending(cluster):
 
 
 def test_a_gang_spans_nodes_only_when_it_must(client, cluster):
-    job = running(client.netcheck(sizes=[4], iterations=1000, workers=3, gpus_per_worker=0))
+    job = running(client.netcheck(ops=["all_reduce"], sizes=[4], iterations=1000, workers=3, gpus_per_worker=0))
     assert sorted(rank.node for rank in job.ranks) == sorted([cluster.small, cluster.large, cluster.large])
     assert job.wait().result.correct
 

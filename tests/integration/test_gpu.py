@@ -82,3 +82,17 @@ def test_measuring_on_a_gpu_counts_its_memory(ranks):
     weights_and_first_activation = 4 * (result["parameters"]["total"] + 32 * 64 * 112**2)
     assert result["measured"]["device"].startswith("cuda")
     assert weights_and_first_activation < result["measured"]["peak_memory_bytes"] < 10 * weights_and_first_activation
+
+
+def test_the_profiler_times_nccl_with_events(ranks, tmp_path):
+    (tmp_path / "work.py").write_text("""
+import torch, torch.distributed as dist
+from muster_workers import rank
+def main():
+    dist.all_reduce(torch.ones(2**20, device=rank.device()))
+    dist.all_reduce(torch.ones(2**20, device=rank.device()), async_op=True).wait()
+""")
+    ended = ranks.succeed("run", code=str(tmp_path), entrypoint="work:main", profile=True, device="cuda:0")
+    assert [(site["bytes"], site["seconds"] > 0) for site in ended.result["communication"]["sites"]] == [
+        (2**22, True)
+    ] * 2

@@ -11,8 +11,8 @@ from tests.support.waiting import until
 
 MODELS = Path(__file__).with_name("models")
 
-QUICK = {"sizes": [4], "iterations": 1, "warmup": 0}
-ENDLESS = {"sizes": [4], "iterations": 10**9}
+QUICK = {"ops": ["all_reduce"], "sizes": [4], "iterations": 1, "warmup": 0}
+ENDLESS = {"ops": ["all_reduce"], "sizes": [4], "iterations": 10**9}
 """Params of a netcheck."""
 
 

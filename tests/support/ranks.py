@@ -2,17 +2,23 @@
 
 import io
 import multiprocessing
+import sys
 import tarfile
 import uuid
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
+import torch
+import torch.distributed as dist
 
 from muster.wire.jobs import JobError
 from muster.wire.requests import parse_job
 from muster_workers.assignment import Assignment
+from muster_workers.collectives import meeting
+from muster_workers.collectives.group import Group
 from muster_workers.confinement import Confinement
 from muster_workers.failures import as_job_error
 from muster_workers.meter import Meter
@@ -32,12 +38,20 @@ def _prepare(kind):
     _here.runner.prepare(kind)
 
 
-def _run(assignment, meeting):
+def _run(assignment, meeting_uri):
     meter = Meter()
     try:
-        return _here.runner.run(assignment, meeting, meter), meter.done
+        return _here.runner.run(assignment, meeting_uri, meter, lambda _: sys.executable), meter.done
     except Exception as error:
         return SimpleNamespace(result=None, artifacts={}, error=as_job_error(error)), meter.done
+
+
+def _call(function, meeting_uri, rank, size, arguments):
+    _here.runner.close()
+    with closing(Group(meeting.join(meeting_uri), rank, size, torch.device("cpu"), Meter())):
+        result = function(*arguments)
+        dist.barrier()
+        return result
 
 
 @dataclass
@@ -107,20 +121,32 @@ class Ranks:
             {source: self._published[source] for source in request.sources()},
             [retry_of.id] if retry_of else [],
         )
-        while len(self._others) < ranks - 1:
-            self._others.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        others = self._others[: ranks - 1]
-        _start(0, ranks, device)
-        for rank, process in enumerate(others, 1):
-            process.submit(_start, rank, ranks, device).result()
+        others = self._started(ranks, device)
+        for process in others:
             process.submit(_prepare, kind).result()
         _prepare(kind)
-        meeting = _here.runner.host(None, self.store)
-        running = [process.submit(_run, assignment, meeting) for process in others]
-        outcome, done = _run(assignment, meeting)
+        uri = _here.runner.host(None, self.store)
+        running = [process.submit(_run, assignment, uri) for process in others]
+        outcome, done = _run(assignment, uri)
         done_by_rank = [done, *(each.result(120)[1] for each in running)]
         self._published[assignment.job_id] = outcome.artifacts
         return Ended(assignment.job_id, outcome.result, outcome.error, outcome.artifacts, self.store, done_by_rank)
+
+    def call(self, function, *arguments, ranks):
+        """What the function gives on each rank of a formed group."""
+        others, uri = self._started(ranks, "cpu"), _here.runner.host(None, self.store)
+        running = [each.submit(_call, function, uri, rank, ranks, arguments) for rank, each in enumerate(others, 1)]
+        return [_call(function, uri, 0, ranks, arguments), *(each.result(120) for each in running)]
+
+    def _started(self, ranks, device):
+        while len(self._others) < ranks - 1:
+            self._others.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        others = self._others[: ranks - 1]
+        starting = [process.submit(_start, rank, ranks, device) for rank, process in enumerate(others, 1)]
+        _start(0, ranks, device)
+        for each in starting:
+            each.result()
+        return others
 
     def succeed(self, kind, **options):
         ended = self.run(kind, **options)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from muster_workers.gang.logs import LogReader
 from muster_workers.gang.seating import Whereabouts, seat
 from muster_workers.gang.vigil import Vigil, frozen_ranks
-from muster_workers.kinds.netcheck.kind import slow_ranks
+from muster_workers.kinds.netcheck.culprits import slow_ranks
 
 
 def seats(*actors):

@@ -26,6 +26,7 @@ class Assignment:
     """What each job in a `job://` URI published."""
     earlier_jobs: list[str] = field(default_factory=list)
     """The jobs that this one is a retry of, newest first."""
+    max_attempts: int = 1
 
 
 @dataclass(frozen=True)

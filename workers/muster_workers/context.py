@@ -1,6 +1,6 @@
 """All that a kind sees of the rank it runs on. Nothing here needs Ray."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -24,6 +24,8 @@ class RankContext:
     inputs: Inputs
     meter: Meter
     models: ModelCache
+    python_with: Callable[[list[str]], str]
+    """From pip requirements to the path of a Python on this node that has them."""
     artifacts: Artifacts = field(default_factory=dict)
     """Those written here. Rank 0's are published when the job ends."""
 

@@ -28,6 +28,15 @@ class UserCodeFailed(JobFailure):
     code = ErrorCode.USER_CODE
 
 
+class ProcessFailed(JobFailure):
+    """In a process of the user's, which gave its own traceback or none."""
+
+    def __init__(self, code: ErrorCode, message: str, trace: str | None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.trace = trace
+
+
 class OutOfMemory(JobFailure):
     code = ErrorCode.OUT_OF_MEMORY
 
@@ -88,7 +97,9 @@ def as_job_error(error: BaseException, rank: int | None = None) -> JobError:
         code = ErrorCode.OUT_OF_MEMORY if _is_out_of_memory(error) else ErrorCode.INTERNAL
         message = summary(error)
     trace = None
-    if code not in (ErrorCode.BAD_INPUT, ErrorCode.STORAGE):  # whose messages say it all
+    if isinstance(error, ProcessFailed):
+        trace = error.trace and _storable(error.trace)[-_LONGEST_TRACEBACK:]
+    elif code not in (ErrorCode.BAD_INPUT, ErrorCode.STORAGE):  # whose messages say it all
         origin = error.__cause__ if isinstance(error, JobFailure) and error.__cause__ else error
         trace = _storable("".join(traceback.format_exception(origin)))[-_LONGEST_TRACEBACK:]
     return JobError(code=code, message=_storable(message)[:_LONGEST_MESSAGE], rank=rank, traceback=trace)

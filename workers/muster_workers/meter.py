@@ -12,6 +12,7 @@ class Reading(NamedTuple):
     bytes_due: int = 0
     total: int | None = None
     unit: str | None = None
+    is_for_all: bool = False
 
 
 class Meter:
@@ -25,13 +26,21 @@ class Meter:
         self.beats = 0
         self.waiting = False
         self._skipped = 0
+        self._is_for_all = False
 
     def reading(self) -> Reading:
-        return Reading(self.done, self._skipped, self.bytes, self.bytes_due, self.total, self.unit)
+        return Reading(self.done, self._skipped, self.bytes, self.bytes_due, self.total, self.unit, self._is_for_all)
 
     def expect(self, total: int, unit: str) -> None:
         """Say how much there is to do, over all ranks."""
         self.total, self.unit = total, unit
+
+    def report_for_all(self, done: int, total: int, unit: str) -> None:
+        """The whole job's progress, which is not to be added to another rank's."""
+        if not self._is_for_all:  # it may have resumed from a checkpoint
+            self._skipped, self._is_for_all = done, True
+        self.beats += done != self.done
+        self.done, self.total, self.unit = done, total, unit
 
     def advance(self, amount: int) -> None:
         self.done += amount

@@ -1,6 +1,7 @@
 """Runs one attempt at a job on one rank."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -42,14 +43,23 @@ class Runner:
         self._meetings.append(meeting.host_across_nodes(address) if address else meeting.host_on_this_node(folder))
         return self._meetings[-1].uri
 
-    def run(self, assignment: Assignment, meeting_uri: str, meter: Meter) -> Outcome:
+    def run(
+        self, assignment: Assignment, meeting_uri: str, meter: Meter, python_with: Callable[[list[str]], str]
+    ) -> Outcome:
         """Every rank calls this after `prepare`. Rank 0's outcome counts."""
         torch.set_num_threads(self._threads)
         group = self._group = Group(meeting.join(meeting_uri), self._rank, self._size, self._devices[0], meter)
         with ExitStack() as cleanup:
             inputs = Inputs(assignment, group.board, meter, cleanup)
             context = RankContext(
-                assignment, group, self._devices, open_storage(assignment.store), inputs, meter, self._models
+                assignment,
+                group,
+                self._devices,
+                open_storage(assignment.store),
+                inputs,
+                meter,
+                self._models,
+                python_with,
             )
             params = KINDS[assignment.kind].params.model_validate(assignment.params)
             findings = load_kind(assignment.kind)(params, context).run()

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from muster.cli import access, download, jobs, models, serve, submit, uploads
+from muster.cli import access, download, jobs, models, run, serve, submit, uploads
 from muster.errors import JobFailed, MusterError
 from muster.wire.redaction import redact
 
@@ -23,6 +23,7 @@ for command in (
     models.check,
     download.download,
     submit.evaluate,
+    run.run,
     submit.netcheck,
     submit.retry,
     jobs.jobs,

@@ -40,7 +40,12 @@ def print_job(job: JobInfo) -> None:
     _print_table([(name, value) for name, value in facts.items() if value])
     if job.result:
         print()
-        _print_table(list(_flattened(_with_intervals(job.result))))
+        _print_table(list(_flattened(_with_intervals(_without_listings(job.result)))))
+        for listing in _listings(job.result):
+            print()
+            _print_table(
+                [[name.upper() for name in listing[0]], *(list(map(_readable, row.values())) for row in listing)]
+            )
     if job.error and job.error.traceback:
         print(f"\n{job.error.traceback.rstrip()}")
 
@@ -163,6 +168,16 @@ def _run_time(job: JobInfo) -> str:
         return ""
     seconds = ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds()
     return f"{seconds:.2f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _listings(result: Mapping[str, Any]) -> list[list[dict[str, Any]]]:
+    """The parts of a result that read best as tables of their own."""
+    return [each for each in (result.get("measurements"), (result.get("communication") or {}).get("sites")) if each]
+
+
+def _without_listings(result: Mapping[str, Any]) -> dict[str, Any]:
+    profile = result.get("communication")
+    return {**result, "measurements": None, "communication": profile and profile | {"sites": None}}
 
 
 def _with_intervals(result: Mapping[str, Any]) -> dict[str, Any]:

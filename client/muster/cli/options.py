@@ -27,6 +27,7 @@ MODEL_HELP = "torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER, python:MODULE:FACT
 Code = Annotated[str | None, Option(help="The .py file, folder or zip of a python: model or a custom task.")]
 Weights = Annotated[str | None, Option(help="A safetensors file, a state dict, or a folder of shards.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
+Profile = Annotated[bool, Option("--profile", help="Record where the communication goes.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run an hf: model's own Python files.")]
 ModelArgs = Annotated[

@@ -20,14 +20,16 @@ def start(kind: str, labels: list[str] | None, settings: list[str] | None, **key
     return Client().submit(from_keywords(kind, {**keywords, "labels": pairs(labels), **json_pairs(settings)}))
 
 
-def follow(job: Job[Any], detach: bool, as_json: bool) -> None:
+def follow(job: Job[Any], detach: bool, as_json: bool, *, with_logs: bool = False) -> None:
     if detach and not as_json:
         print(job.id)
         return
     if not detach:
         try:
+            for line in job.follow_logs() if with_logs else ():
+                print(line.rstrip("\n"), file=sys.stderr if as_json else sys.stdout, flush=True)
             with suppress(JobFailed):  # shown below, with the rest of the job
-                job.wait(progress=True)
+                job.wait(progress=not with_logs)
         except KeyboardInterrupt:
             print(f"Job {job.id} goes on. To stop it: muster cancel {job.id}", file=sys.stderr)
             raise Exit(130) from None

@@ -20,6 +20,7 @@ from muster.cli.options import (
     Labels,
     ModelArgs,
     Name,
+    Profile,
     Revision,
     Settings,
     TrustRemoteCode,
@@ -73,6 +74,7 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Score only the first so many samples.")] = None,
     dtype: Dtype = None,
     max_skipped: Annotated[int | None, Option(help="Unreadable samples to allow.")] = None,
+    profile: Profile = False,
     workers: Workers = None,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
@@ -107,6 +109,7 @@ def evaluate(
         limit=limit,
         dtype=dtype,
         max_skipped=max_skipped,
+        profile=profile,
         workers=workers,
         cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker,
@@ -116,7 +119,8 @@ def evaluate(
 
 
 def netcheck(
-    sizes: Annotated[list[int] | None, Option("--size", help="Bytes to reduce; repeat for more.")] = None,
+    ops: Annotated[list[str] | None, Option("--op", help="Such as all_gather; repeat for more.")] = None,
+    sizes: Annotated[list[int] | None, Option("--size", help="Bytes; repeat for more.")] = None,
     iterations: int | None = None,
     warmup: int | None = None,
     workers: Workers = None,
@@ -127,11 +131,12 @@ def netcheck(
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time and verify an all-reduce on a gang."""
+    """Time and verify collectives on a gang."""
     job = start(
         "netcheck",
         labels,
         settings,
+        ops=ops,
         sizes=sizes,
         iterations=iterations,
         warmup=warmup,

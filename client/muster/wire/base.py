@@ -39,8 +39,16 @@ class Params(Request):
         return {}
 
     def runs_user_code(self) -> bool:
-        """If so, the job needs the `code` scope, and its gang is never reused."""
+        """If so, the job needs the `code` scope."""
         return False
+
+    def changes_its_ranks(self) -> bool:
+        """If so, its gang is never reused."""
+        return self.runs_user_code()
+
+    def fixed_workers(self) -> int | None:
+        """The only number of workers that the params allow, if there is just one."""
+        return None
 
     def feeds_gpu_from_cpus(self) -> bool:
         """If so, a rank with a GPU gets several CPUs by default."""

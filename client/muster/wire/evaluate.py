@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StrictInt, model_validator
 
 from muster.wire.base import Line, Reply, Request, Result
+from muster.wire.communication import Communication, ProfileParams
 from muster.wire.models import Function, ModelParams
 from muster.wire.uris import Uri
 
@@ -35,7 +36,7 @@ class Columns(Request):
     label: Line | None = None
 
 
-class EvaluateParams(ModelParams):
+class EvaluateParams(ModelParams, ProfileParams):
     task: Task
     data: Uri
     """A table, WebDataset shards, class folders, plain text or a download job; or a folder or brace pattern of them."""
@@ -142,6 +143,7 @@ class EvaluateResult(Result):
     confusion_matrix: list[list[int]] | None = None
     """A row for each label. It and `per_class` are here for up to 20 classes, and always among the artifacts."""
     language_modeling: Perplexity | None = None
+    communication: Communication | None = None
     provenance: Provenance
     warnings: list[str] = []
 

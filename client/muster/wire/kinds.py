@@ -8,6 +8,7 @@ from muster.wire.check import CheckParams, CheckResult
 from muster.wire.download import DownloadParams, DownloadResult
 from muster.wire.evaluate import EvaluateParams, EvaluateResult
 from muster.wire.netcheck import NetcheckParams, NetcheckResult
+from muster.wire.run import RunParams, RunResult
 
 
 class KindTypes(NamedTuple):
@@ -21,4 +22,5 @@ KINDS = {
     "download": KindTypes(DownloadParams, DownloadResult),
     "evaluate": KindTypes(EvaluateParams, EvaluateResult),
     "netcheck": KindTypes(NetcheckParams, NetcheckResult),
+    "run": KindTypes(RunParams, RunResult),
 }

@@ -12,6 +12,9 @@ PLAIN_FILES = 200_000
 """Of a download in the `files` format, where each is an artifact."""
 URL_CHARACTERS = 8192
 MODEL_ARGS_BYTES = 2**20
+COMMAND_BYTES = 2**20
+RETURNED_BYTES = 4 * 2**20
+"""Of all that a `run` job's ranks return, shared equally between them."""
 WORKERS = 4096
 UPLOAD_BYTES = 50 * 2**30
 FETCHED_INPUT_BYTES = UPLOAD_BYTES

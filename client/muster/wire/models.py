@@ -13,11 +13,11 @@ from muster.wire.uris import Uri, checked_uri, scheme_of
 _SOURCES = ("torchvision", "timm", "hf", "python", "exported")
 # With these, the libraries would read files, fetch URLs and run code behind Muster's back.
 _LOADER_OPTION = re.compile(r"_|(pretrained(?!_window).*|weights.*|checkpoint_path|cache_dir|trust_remote_code)$")
-_FUNCTION = re.compile(r"[\w-]+(\.\w+)*:\w+")
+FUNCTION = re.compile(r"[\w-]+(\.\w+)*:\w+")
 
 
 def _is_function(name: str) -> str:
-    if not _FUNCTION.fullmatch(name):
+    if not FUNCTION.fullmatch(name):
         raise ValueError("write MODULE:FUNCTION, as in my_task:score")
     return name
 
@@ -74,7 +74,7 @@ class ModelParams(Params):
             raise ValueError(f"unknown model source {source!r}{suggestion(source, _SOURCES)}")
         if not name:
             raise ValueError(f"name a model after '{source}:'")
-        if source == "python" and not _FUNCTION.fullmatch(name):
+        if source == "python" and not FUNCTION.fullmatch(name):
             raise ValueError("write python:MODULE:FACTORY, as in python:my_net:build")
         if source == "hf" and _is_place(name) and scheme_of(checked_uri(name)) not in ("", "file", "upload"):
             raise ValueError("an hf: model is a hub repository, a folder on the cluster, or an uploaded folder")

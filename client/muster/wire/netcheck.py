@@ -1,18 +1,20 @@
 """`netcheck`: time and verify collectives on a gang."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from muster.wire.base import Params, Reply, Result
 
+Op = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "all_to_all", "send"]
+
 
 class NetcheckParams(Params):
-    ops: list[Literal["all_reduce"]] = Field(["all_reduce"], min_length=1, max_length=16)
+    ops: list[Op] = Field(list(get_args(Op)), min_length=1, max_length=16)
     sizes: list[Annotated[int, Field(ge=4, le=2**34, multiple_of=4)]] = Field(
         [2**10, 2**20, 2**24], min_length=1, max_length=64
     )
-    """Bytes of float32 values."""
+    """Bytes of float32 values, as nccl-tests defines an operation's size."""
     iterations: int = Field(10, ge=1, le=1_000_000_000)
     warmup: int = Field(2, ge=0, le=1_000_000)
 
@@ -33,3 +35,5 @@ class NetcheckResult(Result):
     measurements: list[Measurement]
     correct: bool
     slow_ranks: list[int]
+    slow_nodes: list[str]
+    """By address."""

@@ -17,6 +17,10 @@ _MOST_DECODING_CPUS = 8
 
 def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Sequence[Node], caps: Caps) -> Resources:
     asked = asked or ResourceRequest()
+    if fixed := params.fixed_workers():
+        if asked.workers not in (None, fixed):
+            raise refusal("resources.workers", f"is {asked.workers}, but the job's `roles` have {fixed} ranks")
+        asked = asked.model_copy(update={"workers": fixed})
     gpus = asked.gpus_per_worker
     if gpus is None:
         may_have_one = caps.gpus != 0 and any(node.total.gpus for node in nodes)

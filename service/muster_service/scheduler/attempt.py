@@ -88,8 +88,9 @@ class Attempt:
                 allow_networks=[str(network) for network in self._settings.allow_networks],
                 sources=sources,
                 earlier_jobs=self._claim.earlier_jobs,
+                max_attempts=request.max_attempts,
             )
-            self._leaves_state = request.params.runs_user_code()
+            self._leaves_state = request.params.changes_its_ranks()
             advice = request.params.advice_on_memory()
             try:
                 async with asyncio.timeout(self._claim.seconds_left):

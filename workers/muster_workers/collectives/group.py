@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,12 +9,14 @@ from muster_workers.collectives.board import Board
 from muster_workers.collectives.meeting import PATIENCE
 from muster_workers.failures import PeerLost, blame
 from muster_workers.meter import Meter
+from muster_workers.rank import broadcast, gather
+from muster_workers.rank._world import form_group
 
 T = TypeVar("T")
 
 
 class Group:
-    """Forms torch's default process group: gloo for CPU tensors and objects, NCCL for a GPU's tensors."""
+    """Forms torch's default process group for a job. Its collectives are `rank`'s, with blame for a lost peer."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, meter: Meter) -> None:
         self.rank = rank
@@ -23,29 +25,21 @@ class Group:
         self.board = Board(store, size)
         self._rounds = 0
         self._meter = meter
-        backend = "gloo"
-        if device.type != "cpu":
-            torch.accelerator.set_device_index(device)
-            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-        with self._collective():
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        with self.collective():
+            form_group(device, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
     def close(self) -> None:
         dist.destroy_process_group()
 
     def broadcast(self, value: T | None) -> T:
         """Rank 0's value, on every rank."""
-        box = [value]
-        with self._collective():
-            dist.broadcast_object_list(box, src=0)
-        return cast(T, box[0])
+        with self.collective():
+            return broadcast(value)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value in rank order on rank 0, and an empty list on the others."""
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        with self._collective():
-            dist.gather_object(value, values or None, dst=0)
-        return values
+        with self.collective():
+            return gather(value, to=0)
 
     def merge(self, mine: dict[int, T]) -> dict[int, T]:
         """Every rank's entries by ascending key on rank 0, and none on the others."""
@@ -53,13 +47,6 @@ class Group:
         shares = self.gather({} if leads else mine)  # sending its own to itself would take several copies
         everyones = {key: value for share in (mine, *shares) for key, value in share.items()} if leads else {}
         return {key: everyones[key] for key in sorted(everyones)}
-
-    def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Sum in place, and return once the device has done so."""
-        with self._collective():
-            dist.all_reduce(tensor)
-            if tensor.device.type != "cpu":
-                torch.accelerator.synchronize(tensor.device)
 
     def pull(self, count: int) -> Iterator[int]:
         """Share out the numbers below `count`: each goes to one rank, whichever asks first. All ranks must call it."""
@@ -74,6 +61,7 @@ class Group:
                 number = self.size + self.board.add(counter, 1) - 1
 
     @contextmanager
-    def _collective(self) -> Iterator[None]:
+    def collective(self) -> Iterator[None]:
+        """For a block in which this rank waits for the others."""
         with self._meter.waiting_for_peers(), blame(PeerLost, "Lost contact with another rank"):
             yield

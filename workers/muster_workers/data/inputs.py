@@ -105,6 +105,10 @@ class Inputs:
     def gunzipped(self, uri: str) -> Path:
         return self._copy(f"inside {uri}", file_name(uri).removesuffix(".gz"), gunzip(self.file(uri), redact_uri(uri)))
 
+    def own_folder(self, key: str) -> Path:
+        """An empty one on the node, which goes with the attempt, also after a kill."""
+        return self._scratch.once(f"folder of {key}", "folder", Path.mkdir)
+
     def once_on_node(self, key: str, action: Callable[[], object]) -> None:
         self._scratch.once(key, "", lambda _: action())
 

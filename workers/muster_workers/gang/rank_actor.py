@@ -4,7 +4,9 @@ import ctypes
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +17,7 @@ import ray
 from muster.wire.jobs import JobError
 from muster_workers.assignment import Assignment, Outcome
 from muster_workers.failures import as_job_error
+from muster_workers.gang.environments import python_with
 from muster_workers.gang.logs import Capture, read_log, take_logs
 from muster_workers.gang.seating import Seat, Whereabouts
 from muster_workers.meter import Meter, Reading
@@ -79,7 +82,9 @@ class RankActor:
     def run(self, assignment: Assignment, meeting_uri: str) -> Outcome | JobError:
         assert self._runner is not None
         try:
-            return self._runner.run(assignment, meeting_uri, self._meter)
+            with ExitStack() as cleanup:
+                installer = partial(python_with, until=cleanup, beat=self._meter.beat)
+                return self._runner.run(assignment, meeting_uri, self._meter, installer)
         except BaseException as error:
             return as_job_error(error, self._seat.rank)
 

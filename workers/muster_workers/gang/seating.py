@@ -46,6 +46,8 @@ def seat(actors: Sequence[Whereabouts]) -> list[Seat]:
                 "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": len(neighbours),
                 "NODE_RANK": node_rank,
+                "GROUP_WORLD_SIZE": len({actor.node for actor in actors}),
+                "MUSTER_NODE_ADDRESS": actors[i].address,
                 "CUDA_VISIBLE_DEVICES": ",".join(visible),  # if unset, a CPU rank would see every GPU
             }
             devices = [f"cuda:{place}" for place in sorted(map(visible.index, gpus))] or ["cpu"]

@@ -19,7 +19,8 @@ class Speedometer:
 
     def progress(self, now: float) -> Progress:
         """The speeds are those of the last ten seconds or so, as earlier calls saw them."""
-        readings = self._by_rank.values()
+        readings = [self._by_rank[rank] for rank in sorted(self._by_rank)]
+        readings = [each for each in readings if each.is_for_all][:1] or readings
         if not (known := next((each for each in readings if each.total is not None), None)):
             return Progress(done=sum(each.done for each in readings))
         latest = known._replace(

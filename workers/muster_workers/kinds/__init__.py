@@ -12,6 +12,7 @@ _KINDS = {
     "download": "muster_workers.kinds.download.kind:Download",
     "evaluate": "muster_workers.kinds.evaluate.kind:Evaluate",
     "netcheck": "muster_workers.kinds.netcheck.kind:Netcheck",
+    "run": "muster_workers.kinds.run.kind:Run",
 }
 
 

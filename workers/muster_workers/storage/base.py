@@ -42,7 +42,7 @@ class UnfinishedUpload(NamedTuple):
 
 
 class Upload:
-    """An object being written. It is enough of a file for pyarrow."""
+    """An object being written. It is enough of a file for pyarrow and `torch.save`."""
 
     closed = False
 
@@ -57,6 +57,9 @@ class Upload:
         self._digest.update(data)
         self._size += len(data)
         return len(data)
+
+    def flush(self) -> None:
+        """Nothing appears before the end."""
 
     def tell(self) -> int:
         return self._size

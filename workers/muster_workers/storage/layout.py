@@ -30,6 +30,11 @@ def drafts_folder(job_id: str, unit: int) -> str:
     return f"{job_folder(job_id)}/drafts/{unit}"
 
 
+def checkpoints_folder(job_id: str) -> str:
+    """With a folder for each attempt, so that a stale one cannot replace what a newer one saved."""
+    return f"{job_folder(job_id)}/checkpoints"
+
+
 def plan_key(job_id: str) -> str:
     return f"{job_folder(job_id)}/plan.json"
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from muster.wire.analyze import ParameterCounts
 from muster.wire.base import suggestion
 from muster_workers.failures import BadInput
+from muster_workers.text_table import text_table
 from muster_workers.tracing.subject import Built
 from muster_workers.tracing.tensors import dtype_name
 from muster_workers.tracing.trace import Trace
@@ -127,10 +128,7 @@ def layer_list(rows: Sequence[ModuleRow]) -> str:
         lines.append(
             (row["name"] or "(model)", row["type"], shapes, *counts, share, row["dtype"] or "", row["device"] or "")
         )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "".join(
-        "  ".join(map(format, line, map("{}{}".format, "<<<>><<<", widths))).rstrip() + "\n" for line in lines
-    )
+    return text_table(lines, "<<<>><<<")
 
 
 def shapes_text(shapes: Sequence[Sequence[int]]) -> str:

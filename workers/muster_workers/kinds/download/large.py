@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from muster_workers.context import RankContext
+from muster_workers.iterators import prefetched
 from muster_workers.kinds.commits import Partial
 from muster_workers.kinds.download.outcomes import Checksums, Outcome, Payload, Row
 from muster_workers.kinds.download.rows import RowFetcher
@@ -23,7 +24,9 @@ class LargeFile(Partial):
     def outcome(self, storage: Storage) -> Outcome:
         if not (stored := self.stored):
             return FetchError(self.error_class, self.error_message)
-        return Payload(stored.size, stored.sha256, self.extension, lambda: storage.stream(stored.key), stored=stored)
+        return Payload(
+            stored.size, stored.sha256, self.extension, lambda: prefetched(storage.stream(stored.key), 8), stored=stored
+        )
 
 
 class _StartedOver(Exception):

@@ -4,7 +4,7 @@ import pickle
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -38,6 +38,8 @@ from muster_workers.models.base import Need
 from muster_workers.models.loaded import Loaded
 from muster_workers.models.sources import model_source
 from muster_workers.models.weights import Checkpoint
+from muster_workers.profiling.recorder import Recorder
+from muster_workers.profiling.report import report
 
 Skipped = list[tuple[int, str, str]]
 """The index, name and reason of each unreadable sample."""
@@ -69,8 +71,12 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         self._skipped_here = 0
 
     def run(self) -> Findings | None:
-        with closing(self._reader):
-            return super().run()
+        recorder = Recorder(self.params.profile_depth) if self.params.profile else None
+        with closing(self._reader), recorder or nullcontext():
+            findings = super().run()
+        if recorder and (communication := report(recorder.recording(), self.context)) and findings:
+            return findings._replace(result=findings.result.model_copy(update={"communication": communication}))
+        return findings
 
     def survey(self) -> None:
         """A tar has no table of contents, so each rank reads the headers of its share of the shards."""

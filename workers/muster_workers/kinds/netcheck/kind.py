@@ -1,75 +1,108 @@
-import statistics
-import time
+import os
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from muster.wire.jobs import ErrorCode, JobError
-from muster.wire.netcheck import Measurement, NetcheckParams, NetcheckResult
+from muster.wire.netcheck import Measurement, NetcheckParams, NetcheckResult, Op
+from muster_workers.collectives.bandwidth import bus_factor
 from muster_workers.kinds.base import Findings, Kind
+from muster_workers.kinds.netcheck.culprits import behind_slow_links, slow_ranks
+from muster_workers.kinds.netcheck.trials import trial_of
+from muster_workers.rank import Timer
 
-# A rank is slow if the others typically wait for it both this long and for most of a call.
-_NOTICEABLE_WAIT_S = 0.02
 _FEWEST_CALLS_TO_JUDGE = 5
+_ALL_WAIT_FOR_ALL = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_MOST_LINK_BYTES = 2**24
 
 
 class _Timing(NamedTuple):
+    op: str
+    bytes: int
     seconds: float
     correct: bool
+
+
+class _Node(NamedTuple):
+    number: str
+    address: str
 
 
 class Netcheck(Kind[NetcheckParams]):
     def run(self) -> Findings | None:
         params, group = self.params, self.context.group
-        self.context.meter.expect(len(params.sizes) * params.iterations, "calls")
-        by_rank = group.gather([self._time_all_reduce(size) for size in params.sizes])
+        self.context.meter.expect(len(params.ops) * len(params.sizes) * params.iterations, "calls")
+        by_rank = group.gather([self._time(op, size) for op in params.ops for size in params.sizes])
+        by_trial = list(zip(*by_rank, strict=True))
+        slow, slow_nodes = self._culprits(by_trial) if params.iterations >= _FEWEST_CALLS_TO_JUDGE else ([], [])
         if group.rank != 0:
             return None
-        by_size = [[timing.seconds for timing in timings] for timings in zip(*by_rank, strict=True)]
-        wrong = [rank for rank, timings in enumerate(by_rank) if not all(each.correct for each in timings)]
-        result = NetcheckResult(
-            measurements=[self._measurement(*pair) for pair in zip(params.sizes, by_size, strict=True)],
-            correct=not wrong,
-            slow_ranks=slow_ranks(by_size) if params.iterations >= _FEWEST_CALLS_TO_JUDGE else [],
-        )
+        wrong = [(each.op, rank) for rank, timings in enumerate(by_rank) for each in timings if not each.correct]
+        measurements = list(map(_measurement, by_trial))
+        result = NetcheckResult(measurements=measurements, correct=not wrong, slow_ranks=slow, slow_nodes=slow_nodes)
         if wrong:
-            message = f"all_reduce gave wrong sums on ranks {wrong}"
-            return Findings(result, JobError(code=ErrorCode.CHECK_FAILED, message=message, rank=wrong[0]))
+            ops, ranks = (sorted(set(each)) for each in zip(*wrong, strict=True))
+            message = f"{', '.join(ops)} gave wrong values on ranks {ranks}"
+            return Findings(result, JobError(code=ErrorCode.CHECK_FAILED, message=message, rank=ranks[0]))
         return Findings(result)
 
-    def _time_all_reduce(self, size: int) -> _Timing:
+    def _time(self, op: Op, size: int) -> _Timing:
         group = self.context.group
-        tensor = torch.empty(size // 4, device=group.device)
-        expected = group.size * (group.size + 1) / 2
+        trial = trial_of(op, size, group.rank, group.size, group.device)
         total_s, correct = 0.0, True
         for call in range(-self.params.warmup, self.params.iterations):
-            tensor.fill_(group.rank + 1)
-            started = time.perf_counter()
-            group.all_reduce(tensor)
+            trial.reset()
+            with group.collective(), Timer(group.device) as timer:
+                trial.run()
             if call >= 0:
-                total_s += time.perf_counter() - started
+                total_s += timer.seconds
                 self.context.meter.advance(1 if group.rank == 0 else 0)
-            correct &= bool((tensor == expected).all())
-        return _Timing(total_s / self.params.iterations, correct)
+            correct &= trial.is_right()
+        return _Timing(op, trial.bytes, total_s / self.params.iterations, correct)
 
-    def _measurement(self, size: int, seconds_by_rank: list[float]) -> Measurement:
-        ranks, seconds = len(seconds_by_rank), max(seconds_by_rank)
-        gb_per_s = size / seconds / 1e9
-        return Measurement(
-            op="all_reduce",
-            bytes=size,
-            seconds=seconds,
-            algorithm_gb_per_s=gb_per_s,
-            bus_gb_per_s=gb_per_s * 2 * (ranks - 1) / ranks,
-        )
+    def _culprits(self, by_trial: list[tuple[_Timing, ...]]) -> tuple[list[int], list[str]]:
+        """Every rank calls this, and rank 0 gets the slow ranks and nodes."""
+        group = self.context.group
+        own = _Node(os.environ.get("NODE_RANK", str(group.rank)), os.environ.get("MUSTER_NODE_ADDRESS", "127.0.0.1"))
+        nodes: list[_Node] = group.broadcast(group.gather(own))
+        firsts = [rank for rank, node in enumerate(nodes) if nodes.index(node) == rank]
+        links = {link: seconds for share in group.gather(self._time_links(firsts)) for link, seconds in share.items()}
+        telling = [[each.seconds for each in timings] for timings in by_trial if timings[0].op in _ALL_WAIT_FOR_ALL]
+        cut_off = {nodes[rank] for rank in behind_slow_links(links)}
+        slow = {
+            *(slow_ranks(telling) if telling else ()),
+            *(rank for rank, node in enumerate(nodes) if node in cut_off),
+        }
+        healthy = {node for rank, node in enumerate(nodes) if rank not in slow}
+        return sorted(slow), [nodes[rank].address for rank in firsts if nodes[rank] not in healthy]
+
+    def _time_links(self, firsts: list[int]) -> dict[tuple[int, int], float]:
+        """A slow link delays all ranks alike, so each node is timed against its two neighbours in a ring, alone."""
+        group, seconds = self.context.group, {}
+        if len(firsts) < 3 or group.rank not in firsts:  # of two, neither could be blamed
+            return {}
+        tensor = torch.zeros(min(max(self.params.sizes), _MOST_LINK_BYTES) // 4, device=group.device)
+        for near, far in zip(firsts, [*firsts[1:], firsts[0]], strict=True):
+            steps = {near: ((dist.send, far), (dist.recv, far)), far: ((dist.recv, near), (dist.send, near))}
+            trips = []
+            for _ in range(_FEWEST_CALLS_TO_JUDGE if group.rank in steps else 0):
+                with group.collective(), Timer(group.device) as timer:
+                    for step, peer in steps[group.rank]:
+                        step(tensor, peer)
+                trips.append(timer.seconds)
+            if group.rank == near:
+                seconds[near, far] = min(trips)
+        return seconds
 
 
-def slow_ranks(seconds_by_size: list[list[float]]) -> list[int]:
-    """Ranks that arrive late at every size. A late rank spends the least time in the call: nobody delays it."""
-
-    def keeps_others_waiting(rank: int, seconds: list[float]) -> bool:
-        others = statistics.median(seconds[:rank] + seconds[rank + 1 :] or [0])
-        return others - seconds[rank] > max(_NOTICEABLE_WAIT_S, others / 2)
-
-    ranks = range(len(seconds_by_size[0]))
-    return [rank for rank in ranks if all(keeps_others_waiting(rank, row) for row in seconds_by_size)]
+def _measurement(timings: tuple[_Timing, ...]) -> Measurement:
+    (op, size, *_), seconds = timings[0], max(each.seconds for each in timings)
+    gb_per_s = size / seconds / 1e9
+    return Measurement(
+        op=op,
+        bytes=size,
+        seconds=seconds,
+        algorithm_gb_per_s=gb_per_s,
+        bus_gb_per_s=gb_per_s * bus_factor(op, len(timings)),
+    )

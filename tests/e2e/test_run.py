@@ -1,0 +1,62 @@
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+
+import muster
+from tests.support.jobs import running
+from tests.support.service import is_alive
+from tests.support.waiting import until
+
+TRAIN = Path(__file__).parents[2] / "examples/ddp/train.py"
+
+
+def started_by(rank):
+    return [each for each in psutil.Process(rank.pid).children() if "muster_workers.launched" in each.cmdline()]
+
+
+def test_a_training_script_that_is_killed_resumes_from_its_checkpoint(client):
+    job = client.run(TRAIN, args=["--steps", "1500"], workers=2, profile=True)
+    until(lambda: job.refresh().progress.done > 110, pause=0.1)
+    [victim], [bystander] = map(started_by, reversed(job.ranks))
+    victim.kill()
+    result = job.wait(200).result
+    assert (job.attempt, job.progress.done, job.progress.total, is_alive(bystander)) == (2, 1500, 1500, False)
+    assert "[rank 1] muster: attempt 1 ended. train.py was ended by signal 9" in job.logs()
+    resumed_at = int(re.search(r"Resuming at step (\d+)", job.logs(rank=0))[1])
+    assert float(re.search(r"Accuracy on new points: (\S+)", job.logs())[1]) > 0.95
+    gradients = max(result.communication.sites, key=lambda site: site.calls)
+    assert (gradients.calls, gradients.bytes) == (
+        1500 - resumed_at,
+        (1500 - resumed_at) * 4 * (3 * 64 + 65 * 64 + 65 * 2),
+    )
+    assert "weights.safetensors" in [artifact.name for artifact in job.artifacts()]
+
+
+def test_muster_run_shows_logs_hides_env_and_leaves_no_process(service, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import os, subprocess, sys, time
+print(os.environ["RANK"], sys.argv[1:], os.environ["KEY"])
+if "--hang" in sys.argv:
+    print("child", subprocess.Popen(["sleep", "600"]).pid)
+    time.sleep(600)
+sys.exit(int(os.environ["RANK"]) * int(sys.argv[-1]))
+""")
+    member, flags = service.member("read", "submit", "code"), ["-n", 2, "-e", "KEY=open-sesame", "train.py", "--"]
+    ran = service.cli("run", *flags, "--lr", 0, cwd=tmp_path, token=member.token.secret)
+    assert (ran.returncode, "[rank 1] 1 ['--lr', '0'] ***" in ran.stdout) == (0, True), ran.stderr
+
+    job = running(member.client.run(tmp_path / "train.py", args=["--hang"], env={"KEY": "k"}, workers=2))
+    until(lambda: job.logs().count("child") == 2)
+    pids = [
+        *map(int, re.findall(r"child (\d+)", job.logs())),
+        *(each.pid for rank in job.ranks for each in started_by(rank)),
+    ]
+    job.cancel()
+    until(lambda: len(pids) == 4 and not any(map(is_alive, pids)))
+
+    with pytest.raises(muster.Forbidden, match="code"):
+        service.member().client.run(tmp_path / "train.py")
+    with pytest.raises(muster.BadRequest, match="`roles` have 3 ranks"):
+        member.client.run(tmp_path / "train.py", roles={"server": 1, "worker": 2}, workers=2)

@@ -1,0 +1,38 @@
+"""Finds a job's script or module in its `code`."""
+
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from muster.wire.base import suggestion
+from muster.wire.redaction import redact_uri
+from muster.wire.run import RunParams
+from muster_workers.data.inputs import Inputs
+from muster_workers.failures import BadInput
+
+
+class Program(NamedTuple):
+    folder: Path
+    """In which it runs."""
+    script: Path | None
+
+
+def find_program(params: RunParams, inputs: Inputs) -> Program:
+    path, shown = inputs.file_or_folder(params.code), redact_uri(params.code)
+    if path.is_file() and not zipfile.is_zipfile(path):
+        if params.entrypoint is None:
+            return Program(path.parent, path)
+        roots, known = [path.parent], [path.name]
+    else:
+        folder = path if path.is_dir() else inputs.unzipped(path)
+        # Zipping a folder puts everything one level down, and a package is imported from its parent.
+        roots = [folder, *([folder.parent] if path.is_dir() else sorted(filter(Path.is_dir, folder.iterdir())))]
+        known = [each.name for root in roots if root != folder.parent for each in root.glob("*.py")]
+    if params.entrypoint is None:
+        raise BadInput(f"{shown} is no single script, so the job needs an `entrypoint`{suggestion('', known)}")
+    package = params.function and params.function.partition(":")[0].partition(".")[0]
+    wanted = f"{package}.py" if package else params.entrypoint.replace("\\", "/")
+    for root in roots:
+        if (root / wanted).is_file() or (package and (root / package).is_dir()):
+            return Program(root, None if package else root / wanted)
+    raise BadInput(f"{shown} has no {wanted}{suggestion(wanted, known)}")

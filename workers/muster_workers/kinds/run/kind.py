@@ -1,0 +1,91 @@
+import json
+import os
+import pickle
+import shutil
+import sys
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from muster.wire import limits
+from muster.wire.run import RunParams, RunResult
+from muster_workers import handover
+from muster_workers.collectives.meeting import host_across_nodes
+from muster_workers.failures import UserCodeFailed
+from muster_workers.kinds.base import Findings, Kind
+from muster_workers.kinds.run.code import Program, find_program
+from muster_workers.kinds.run.process import failure_of, run_to_its_end
+from muster_workers.kinds.run.variables import environment_of
+from muster_workers.profiling.recorder import Recording
+from muster_workers.profiling.report import report
+
+
+class Run(Kind[RunParams]):
+    """The rank stands to the user's process as torchrun's agent does, so it stays fit for another job."""
+
+    def run(self) -> Findings | None:
+        params, context, group = self.params, self.context, self.context.group
+        program = find_program(params, context.inputs)
+        python = context.python_with(params.pip) if params.pip else sys.executable
+        folder = context.inputs.own_folder(f"rank {group.rank}")
+        self._write_order(program, folder)
+        meeting = host_across_nodes(os.environ.get("MUSTER_NODE_ADDRESS", "127.0.0.1")) if group.rank == 0 else None
+        environment = environment_of(params, context, group.broadcast(meeting.uri if meeting else None), folder)
+        status = run_to_its_end(python, program.folder, environment, partial(self._look, folder))
+        self._look(folder, is_busy=True)
+        if status:
+            raise failure_of(status, params.entrypoint or (program.script or Path()).name, folder)
+        self._store_artifacts(folder / handover.ARTIFACTS)
+        returns = group.gather(self._returned(folder))
+        communication = report(_recording_in(folder), context) if params.profile else None
+        return Findings(RunResult(returns=returns, communication=communication)) if group.rank == 0 else None
+
+    def _write_order(self, program: Program, folder: Path) -> None:
+        params, script = self.params, program.script
+        order = {
+            "root": str(script.parent if script else program.folder),
+            "script": script and str(script),
+            "args": params.args,
+            "function": params.function,
+            "kwargs": params.kwargs,
+            "profile_depth": params.profile and params.profile_depth,
+        }
+        (folder / handover.ORDER).write_text(json.dumps(order))
+
+    def _look(self, folder: Path, is_busy: bool) -> None:
+        meter, group = self.context.meter, self.context.group
+        # An idle process may be waiting for a peer, as a server does. Only if all are is the job stalled.
+        meter.waiting = not is_busy and group.size > 1
+        if is_busy:
+            meter.beat()
+        with suppress(FileNotFoundError):
+            meter.report_for_all(*json.loads((folder / handover.PROGRESS).read_bytes()))
+
+    def _returned(self, folder: Path) -> Any:
+        file, most = folder / handover.RETURNED, limits.RETURNED_BYTES // self.context.group.size
+        if file.exists() and file.stat().st_size > most:
+            raise UserCodeFailed(f"{self.params.entrypoint} returned over {most:,} bytes; save that as an artifact")
+        return json.loads(file.read_bytes()) if file.exists() else None
+
+    def _store_artifacts(self, folder: Path) -> None:
+        """A name that several ranks saved goes under each one's own folder."""
+        context, group = self.context, self.context.group
+        files = (each for each in folder.rglob("*") if each.is_file() and not each.name.startswith(handover.UNFINISHED))
+        mine = {file.relative_to(folder).as_posix(): file for file in sorted(files)}
+        savers = group.broadcast(Counter(name for names in group.gather(list(mine)) for name in names))
+        for name, file in mine.items():
+            stored_as = f"rank{group.rank}/{name}" if savers[name] > 1 else name
+            with file.open("rb") as content, context.write_artifact(stored_as) as upload:
+                shutil.copyfileobj(content, upload, 2**20)
+            context.meter.beat()
+        for artifacts in group.gather(context.take_artifacts()):
+            context.artifacts |= artifacts
+
+
+def _recording_in(folder: Path) -> Recording:
+    """A script that left by `os._exit` wrote none."""
+    file = folder / handover.CALLS
+    recording: Recording = pickle.loads(file.read_bytes()) if file.exists() else Recording([], 0)
+    return recording

@@ -1,0 +1,57 @@
+"""The environment of a user's process: torchrun's variables, and those that `muster_workers.rank` reads."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from muster.wire.run import RunParams
+from muster.wire.uris import local_path
+from muster_workers import handover
+from muster_workers.context import RankContext
+from muster_workers.storage import layout
+
+
+def environment_of(params: RunParams, context: RankContext, meeting_uri: str, folder: Path) -> dict[str, str]:
+    group, assignment, own = context.group, context.assignment, os.environ
+    address, _, port = meeting_uri.removeprefix("tcp://").rpartition(":")
+    roles = [name for name, count in params.roles.items() for _ in range(count)] or ["default"] * group.size
+    role = roles[group.rank]
+    torchruns = {
+        "RANK": group.rank,
+        "WORLD_SIZE": group.size,
+        "LOCAL_RANK": own.get("LOCAL_RANK", group.rank),
+        "LOCAL_WORLD_SIZE": own.get("LOCAL_WORLD_SIZE", group.size),
+        "GROUP_RANK": own.get("NODE_RANK", 0),
+        "GROUP_WORLD_SIZE": own.get("GROUP_WORLD_SIZE", 1),
+        "ROLE_NAME": role,
+        "ROLE_RANK": group.rank - roles.index(role),
+        "ROLE_WORLD_SIZE": roles.count(role),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # so rank 0's script does not try to listen on the port itself
+        "TORCHELASTIC_RESTART_COUNT": assignment.attempt - 1,
+        "TORCHELASTIC_MAX_RESTARTS": max(assignment.max_attempts, assignment.attempt) - 1,
+        "TORCHELASTIC_RUN_ID": assignment.job_id,
+        "TORCHELASTIC_ERROR_FILE": folder / "error.json",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": own.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+        "OMP_NUM_THREADS": torch.get_num_threads(),
+    }
+    ours = {
+        "MUSTER_DEVICE": context.devices[0],
+        "MUSTER_ROLES": json.dumps(params.roles),
+        "PYTHONDONTWRITEBYTECODE": 1,  # the folder may be the user's own
+        handover.FOLDER_VARIABLE: folder,
+        handover.CHECKPOINTS_VARIABLE: json.dumps(_checkpoint_places(context)),
+    }
+    return {**own, **{name: str(value) for name, value in (torchruns | ours).items()}, **params.env}
+
+
+def _checkpoint_places(context: RankContext) -> list[str]:
+    """This attempt's own, and then every earlier one's, newest first."""
+    assignment, storage = context.assignment, context.storage
+    keys = [f"{layout.checkpoints_folder(assignment.job_id)}/{attempt}" for attempt in range(assignment.attempt, 0, -1)]
+    for folder in map(layout.checkpoints_folder, assignment.earlier_jobs):
+        keys += [f"{folder}/{attempt}" for attempt in sorted(storage.children(folder), key=int, reverse=True)]
+    return [str(local_path(uri) or uri) for uri in map(storage.uri, keys)]

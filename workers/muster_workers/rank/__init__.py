@@ -1,0 +1,42 @@
+"""For code that runs on a rank: under Muster, torchrun or mpirun, or alone. docs/rank.md describes it."""
+
+from muster_workers.rank._collectives import all_reduce, barrier, broadcast, gather, gather_tensors
+from muster_workers.rank._groups import expert_grid, role, role_group, role_ranks, share
+from muster_workers.rank._job import load_checkpoint, progress, save_artifact, save_checkpoint
+from muster_workers.rank._world import (
+    Timer,
+    device,
+    init,
+    is_local_main,
+    is_main,
+    local_rank,
+    print_once,
+    rank,
+    world_size,
+)
+
+__all__ = [
+    "Timer",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "device",
+    "expert_grid",
+    "gather",
+    "gather_tensors",
+    "init",
+    "is_local_main",
+    "is_main",
+    "load_checkpoint",
+    "local_rank",
+    "print_once",
+    "progress",
+    "rank",
+    "role",
+    "role_group",
+    "role_ranks",
+    "save_artifact",
+    "save_checkpoint",
+    "share",
+    "world_size",
+]

@@ -1,0 +1,113 @@
+"""What a rank hands to its job: progress, artifacts and checkpoints. Without Muster they go to the working folder."""
+
+import io
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import IO, Any, cast
+
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor
+
+from muster.wire.uris import inner_path
+from muster_workers import handover
+from muster_workers.data.remote import ArtifactFile, RangedFile
+from muster_workers.storage import Missing, Stored, open_storage
+
+_PROGRESS_EVERY_S = 0.1
+_GRID_GAP = 2
+_reported_at = -math.inf
+
+
+def progress(done: int, total: int, unit: str = "steps") -> None:
+    """Of the whole job. If several ranks report, the lowest one's counts. It is cheap enough for every step."""
+    global _reported_at
+    if (folder := handover.folder()) and (done >= total or time.monotonic() > _reported_at + _PROGRESS_EVERY_S):
+        _reported_at = time.monotonic()
+        handover.write(folder / handover.PROGRESS, json.dumps([int(done), int(total), str(unit)[:40]]).encode())
+
+
+def save_artifact(name: str, value: Any) -> Path:
+    """Gives the file. The name gets `.png`, `.safetensors` or `.json` added if it lacks the one that the value needs.
+
+    Bytes, text and a `Path`'s content are kept as they are. A tensor of shape (C, H, W) or (N, C, H, W) with 1, 3 or 4
+    channels becomes a PNG grid. Any other tensor, or a dict of them, becomes safetensors, and all else JSON.
+    """
+    path = inner_path(name)
+    if path is None or not path.name or not name.isprintable():
+        raise ValueError(f"{name!r} cannot name an artifact; give a relative path without `..`")
+    data, suffix = _encoded(value, path.suffix)
+    path = path.with_name(path.name.removesuffix(suffix) + suffix)
+    if str(path) in handover.MUSTERS_ARTIFACTS:
+        raise ValueError(f"{name!r} cannot name an artifact, since Muster writes {path} itself")
+    folder = handover.folder()
+    target = (folder / handover.ARTIFACTS if folder else Path("artifacts")) / path
+    handover.write(target, data)
+    return target
+
+
+def save_checkpoint(state: Any, name: str = "checkpoint") -> None:
+    """Replaces the last one of this name, whole or not at all. Ranks that each save need different names."""
+    with open_storage(_checkpoint_places()[0]).write(f"{name}.pt") as upload:
+        torch.save(state, cast(IO[bytes], upload))
+
+
+def load_checkpoint(name: str = "checkpoint") -> Any:
+    """The last one that this attempt, an earlier one or a job that this retries has saved, on the CPU. Or None."""
+    for storage in map(open_storage, _checkpoint_places()):
+        try:
+            size = storage.describe(key := f"{name}.pt").size
+        except Missing:
+            continue
+        file = RangedFile(ArtifactFile(storage, Stored(key=key, size=size, sha256="")), size)
+        # It is the program's own file, and may hold more than tensors.
+        return torch.load(io.BufferedReader(file, 2**20), map_location="cpu", weights_only=False)
+    return None
+
+
+def _checkpoint_places() -> list[str]:
+    """Newest first."""
+    places: list[str] = json.loads(os.environ.get(handover.CHECKPOINTS_VARIABLE) or "[]")
+    return places or [str(Path("checkpoints").absolute())]
+
+
+def _encoded(value: Any, suffix: str) -> tuple[bytes | Path, str]:
+    if isinstance(value, bytes | Path | str):
+        return value.encode() if isinstance(value, str) else value, ""
+    if isinstance(value, Tensor) and suffix != ".safetensors" and (suffix == ".png" or _looks_like_images(value)):
+        value = _grid(value)
+    if isinstance(value, Image.Image):
+        value.save(file := io.BytesIO(), "PNG")
+        return file.getvalue(), ".png"
+    tensors = {"tensor": value} if isinstance(value, Tensor) else value
+    if isinstance(tensors, dict) and tensors and all(isinstance(each, Tensor) for each in tensors.values()):
+        apart = {key: each.detach().to("cpu", copy=True).contiguous() for key, each in tensors.items()}
+        return safetensors.torch.save(apart), ".safetensors"
+    return json.dumps(handover.as_json(value), indent=2).encode(), ".json"
+
+
+def _looks_like_images(tensor: Tensor) -> bool:
+    holds_pixels = tensor.is_floating_point() or tensor.dtype == torch.uint8
+    return holds_pixels and tensor.ndim in (3, 4) and tensor.size(-3) in (1, 3, 4) and tensor.numel() > 0
+
+
+def _grid(tensor: Tensor) -> Image.Image:
+    """Floats from 0 to 1 are taken as they are, and others are stretched to that."""
+    images = tensor.detach().cpu()[(None,) * max(4 - tensor.ndim, 0)]
+    if images.ndim != 4 or images.size(1) not in (1, 3, 4):
+        raise ValueError(f"A PNG needs (H, W), (C, H, W) or (N, C, H, W) with 1, 3 or 4 channels, not {tensor.shape}")
+    if images.dtype != torch.uint8:
+        images = images.float().nan_to_num(0, 0, 0)
+        least, most = min(float(images.min()), 0), max(float(images.max()), 1)
+        images = ((images - least) / (most - least) * 255).round().to(torch.uint8)
+    count, channels, height, width = images.shape
+    columns, step = math.ceil(math.sqrt(count)), (height + _GRID_GAP, width + _GRID_GAP)
+    grid = images.new_zeros(math.ceil(count / columns) * step[0] - _GRID_GAP, columns * step[1] - _GRID_GAP, channels)
+    for place, image in enumerate(images):
+        top, left = place // columns * step[0], place % columns * step[1]
+        grid[top : top + height, left : left + width] = image.permute(1, 2, 0)
+    return Image.fromarray(grid.squeeze(-1).numpy())
