@@ -41,6 +41,7 @@ def local(
             "MUSTER_ALLOW_NETWORKS": ",".join(allow_networks),
         }
         environment = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_SERVICE}
+        environment.setdefault("MUSTER_DASHBOARD", "false")  # whose URL nobody would be told
         environment |= {name: str(value) for name, value in chosen.items() if value}
         environment |= {"MUSTER_TOKEN": token, "MUSTER_HOST": "127.0.0.1", "MUSTER_PORT": "0"}
         output = Path(scratch, "output")

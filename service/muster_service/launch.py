@@ -28,6 +28,7 @@ def ray_cluster(settings: Settings) -> Iterator[str | None]:
     options: dict[str, Any] = {"address": settings.ray_address}
     if not settings.ray_address:
         options = {"address": "local", "num_cpus": settings.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
+        options |= {} if settings.dashboard else {"include_dashboard": False}
     with embedded.reaping_children() as descendants:
         try:
             try:

@@ -37,6 +37,7 @@ class Settings(BaseSettings):
     database: SecretStr = SecretStr("")
     ray_address: str | None = None
     cpus: int | None = Field(None, ge=1)
+    dashboard: bool = True
     token: SecretStr | None = None
     allow_networks: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_split)] = []
     allow_paths: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []

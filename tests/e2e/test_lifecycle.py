@@ -31,7 +31,7 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_pat
     # With -D the service, not strace, is our child.
     calls = "trace=connect,bind,sendto,sendmmsg"
     strace = [program("strace"), "-D", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(trace)]
-    with Service(tmp_path, "--cpus", 2, wrapper=strace, MUSTER_WARM_IDLE_S="2") as service:
+    with Service(tmp_path, "--cpus", 2, wrapper=strace, MUSTER_WARM_IDLE_S="2", MUSTER_DASHBOARD="") as service:
         dashboard = re.search(r"Dashboard +(\S+)", service.output.read_text())[1]
         assert "Ray Dashboard" in httpx.get(dashboard).text
         assert httpx.get(f"{dashboard}/api/jobs/").status_code == 401

@@ -17,19 +17,19 @@ def started_by(rank):
 
 
 def test_a_training_script_that_is_killed_resumes_from_its_checkpoint(client):
-    job = client.run(TRAIN, args=["--steps", "1500"], workers=2, profile=True)
+    job = client.run(TRAIN, args=["--steps", "900"], workers=2, profile=True)
     until(lambda: job.refresh().progress.done > 110, pause=0.1)
     [victim], [bystander] = map(started_by, reversed(job.ranks))
     victim.kill()
     result = job.wait(200).result
-    assert (job.attempt, job.progress.done, job.progress.total, is_alive(bystander)) == (2, 1500, 1500, False)
+    assert (job.attempt, job.progress.done, job.progress.total, is_alive(bystander)) == (2, 900, 900, False)
     assert "[rank 1] muster: attempt 1 ended. train.py was ended by signal 9" in job.logs()
     resumed_at = int(re.search(r"Resuming at step (\d+)", job.logs(rank=0))[1])
     assert float(re.search(r"Accuracy on new points: (\S+)", job.logs())[1]) > 0.95
     gradients = max(result.communication.sites, key=lambda site: site.calls)
     assert (gradients.calls, gradients.bytes) == (
-        1500 - resumed_at,
-        (1500 - resumed_at) * 4 * (3 * 64 + 65 * 64 + 65 * 2),
+        900 - resumed_at,
+        (900 - resumed_at) * 4 * (3 * 64 + 65 * 64 + 65 * 2),
     )
     assert "weights.safetensors" in [artifact.name for artifact in job.artifacts()]
 

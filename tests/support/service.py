@@ -42,7 +42,8 @@ class Service:
         self.home = Home(Path(folder, "home"))
         self.output = Path(folder, "output")
         self._command = [*wrapper, *MUSTER, "serve", "--home", str(self.home.path), *map(str, flags)]
-        self._environment = {"MUSTER_ALLOW_NETWORKS": "127.0.0.1/32", "MUSTER_DRAIN_S": "0.5"} | environment
+        self._environment = {"MUSTER_ALLOW_NETWORKS": "127.0.0.1/32", "MUSTER_DRAIN_S": "0.5"}
+        self._environment |= {"MUSTER_DASHBOARD": "false"} | environment
         self._port = 0
         self.process = None
 
