@@ -11,10 +11,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """`make test` runs two halves side by side: the tests of the shared services, and the rest."""
+    """`make test` starts the tests of the shared services beside the other end-to-end ones. Files fill the rest."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         shares = {"_embedded", "s3_service", "either"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("shared" if shares else "rest"))
+        own = "own services" if item.path.parent.name == "e2e" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group("shared" if shares else own))
 
 
 # Fixtures import what they need, so that the GPU tests run where only torch is installed.

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from muster._job import Job, job_path
 from muster._requests import from_keywords, local_paths, resolved
 from muster._transport import Transport
 from muster._uploads import Parcel, is_readable_in_place, parcel_of, send
-from muster.errors import MusterError
+from muster.errors import MusterError, OverCap
 from muster.home import Home
 from muster.wire.access import Identity
 from muster.wire.analyze import AnalyzeResult
@@ -81,7 +81,9 @@ class Client:
         with ExitStack() as scratch:
             body, parcels = self._prepared(request, scratch)
             if parcels:
-                self._post_job(body, {}, dry_run=True)  # so that a mistake shows before the upload, not after
+                # So that a mistake shows before the upload, not after. A replay needs no room in the queue.
+                with suppress(OverCap) if idempotency_key else nullcontext():
+                    self._post_job(body, {}, dry_run=True)
             for parcel in parcels:
                 send(self._transport, parcel)
         return Job(self._transport, self._post_job(body, headers, dry_run=False))

@@ -48,6 +48,13 @@ def test_every_operator_is_seen_once_with_nccl_tests_sizes(ranks):
     assert [sum(each["pid"] == rank + 1 for each in slices) for rank in range(3)] == [12, 12, 10]
 
 
+def test_sparse_functional_and_any_source_calls_are_timed_too(ranks):
+    communication, _ = reported(ranks.call(programs.unusual_calls, ranks=2))
+    found = {site.op: (site.bytes, site.seconds > 0) for site in communication.sites}
+    assert found == {"all_reduce": (3 * (4 + 16), True), "reduce_scatter": (16, True), "recv": (20, True)}
+    assert communication.straggler == 1
+
+
 @pytest.mark.parametrize(("size", "sleeper"), [(2, 0), (3, 2)])
 def test_a_rank_that_sleeps_is_the_straggler(ranks, size, sleeper):
     communication, saved = reported(ranks.call(programs.with_a_sleeper, sleeper, ranks=size))

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -56,7 +57,7 @@ def test_a_script_sees_what_it_would_under_torchrun(ranks, tmp_path):
 
 
 def test_a_function_has_a_group_and_roles_and_gives_a_value_and_artifacts(ranks, tmp_path):
-    script(tmp_path, "FACTOR = 10", "code/package/constants.py")
+    script(tmp_path, "FACTOR = 10", "package/package/constants.py")
     text = """
 import torch, torch.distributed as dist
 from muster_workers import rank
@@ -68,8 +69,8 @@ def main(start):
     rank.progress(7, 7)
     return {"total": total * constants.FACTOR}
 """
-    script(tmp_path, text, "code/package/work.py")
-    zipped = shutil.make_archive(str(tmp_path / "code"), "zip", tmp_path, "code")
+    script(tmp_path, text, "package/package/work.py")
+    zipped = shutil.make_archive(str(tmp_path / "code"), "zip", tmp_path, "package")
     params = {"entrypoint": "package.work:main", "kwargs": {"start": 1}, "roles": {"server": 1, "worker": 1}}
     ended = ranks.succeed("run", ranks=2, code=zipped, **params, profile=True)
     assert (ended.result["returns"], ended.done_by_rank) == ([{"total": [30]}] * 2, [7, 7])
@@ -85,6 +86,9 @@ def main(start):
     [
         ("raise SystemExit(3)", "user_code", "train.py ended with exit code 3"),
         ("1 / 0", "user_code", "exit code 1: ZeroDivisionError"),
+        ("raise SystemExit('no data')", "user_code", "exit code 1: no data"),
+        ("raise ConnectionResetError(104, 'Connection reset by peer')", "user_code", "ConnectionResetError"),
+        ("import atexit, time; atexit.register(time.sleep, 600); 1 / 0", "user_code", "ZeroDivisionError"),
         ("def (", "user_code", "SyntaxError"),
         ("raise MemoryError", "out_of_memory", "MemoryError"),
         ("import os; os.kill(os.getpid(), 9)", "worker_lost", "signal 9"),
@@ -105,7 +109,20 @@ def test_a_missing_entrypoint_is_named(ranks, tmp_path):
     script(tmp_path, "")
     assert "did you mean 'train.py'?" in ranks.refuse("run", code=str(tmp_path), entrypoint="trian.py")
     assert "needs an `entrypoint`" in ranks.refuse("run", code=str(tmp_path))
+    script(tmp_path, "", "inner/util.py")
+    assert "has no train.py" in ranks.refuse("run", code=str(tmp_path / "inner"), entrypoint="train.py")
     assert "has no other.py" in ranks.refuse("run", code=str(tmp_path), entrypoint="other:main")
+
+
+def test_a_script_stays_the_main_module_to_its_end_and_imports_torch_itself(ranks, tmp_path):
+    text = """
+import atexit, pickle, sys
+class State: ...
+atexit.register(lambda: open("saved", "wb").write(pickle.dumps([State(), "torch" in sys.modules])))
+"""
+    assert ranks.succeed("run", code=script(tmp_path, text), profile=True).result["communication"]["calls"] == 0
+    assert b"State" in (tmp_path / "saved").read_bytes()
+    assert pickle.NEWFALSE in (tmp_path / "saved").read_bytes()
 
 
 def test_nothing_that_a_script_started_outlives_it(ranks, tmp_path):

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed import all_reduce as imported_early
 
@@ -63,7 +64,9 @@ def gradient_through_a_gather(rows_by_rank):
 
 def groups(roles):
     with mock.patch.dict(os.environ, MUSTER_ROLES=roles):
-        own, grid = rank.role_group(), rank.expert_grid(2)
+        if rank.role() == "worker":  # which the server has no part in
+            rank.barrier(rank.role_group())
+        grid, own = rank.expert_grid(2), rank.role_group()
         with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
             twin = cpu_group(own)
             over_the_twin = rank.gather(rank.rank(), group=own), twin is not own and twin is cpu_group(own)
@@ -106,6 +109,20 @@ def every_operator():
             dist.all_reduce(x, group=pair)
             dist.isend(x, 1).wait() if me == 0 else dist.recv(x, 0)
     dist.all_reduce(x)  # too late to be seen
+    return recorder.recording()
+
+
+def unusual_calls():
+    with Recorder(1) as recorder:
+        dist.all_reduce(torch.eye(3).to_sparse())
+        funcol.wait_tensor(
+            torch.ops._c10d_functional.reduce_scatter_tensor(torch.ones(4), "sum", 2, dist.group.WORLD.group_name)
+        )
+        if rank.is_main():
+            dist.recv(torch.ones(5))
+        else:
+            time.sleep(0.5)
+            dist.send(torch.ones(5), 0)
     return recorder.recording()
 
 

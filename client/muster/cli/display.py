@@ -201,8 +201,11 @@ def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
     for name, value in fields.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
+            yield prefix + name, "  ".join(map(_readable, value))
         elif isinstance(value, list):
-            yield from ((prefix + name, _readable(item)) for item in value)
+            has_any = any(item is not None for item in value)  # a script returns nothing on each rank
+            yield from ((prefix + name, _readable(item)) for item in value if has_any)
         elif value is not None and name != "format_version":
             yield prefix + name, _readable(value)
 

@@ -20,6 +20,7 @@ from muster_workers.failures import as_job_error
 from muster_workers.gang.environments import python_with
 from muster_workers.gang.logs import Capture, read_log, take_logs
 from muster_workers.gang.seating import Seat, Whereabouts
+from muster_workers.garbage import seldom_collecting
 from muster_workers.meter import Meter, Reading
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ class RankActor:
         self._seat, self._meter = seat, Meter()
         try:
             self._runner = self._runner or self._start_runner(seat)
-            self._runner.prepare(kind)
+            with seldom_collecting():
+                self._runner.prepare(kind)
             address = seat.where.address if seat.spans_nodes else None
             return self._runner.host(address, seat.where.log_folder) if seat.rank == 0 else None
         except Exception as error:
@@ -103,7 +105,8 @@ class RankActor:
     def _start_runner(self, seat: Seat) -> "Runner":
         os.environ.update(seat.environment)
         _choose_interface(seat.where.address)
-        from muster_workers.runner import Runner  # imports torch, which must see those variables
+        with seldom_collecting():
+            from muster_workers.runner import Runner  # imports torch, which must see those variables
 
         devices = seat.devices
         if devices != ["cpu"] and not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):

@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 
 from muster.wire.models import ModelParams
 from muster_workers.data.inputs import Inputs
+from muster_workers.garbage import seldom_collecting
 from muster_workers.models.base import ModelSource
 
 # By name, since each library takes seconds to import.
@@ -17,5 +18,6 @@ _SOURCES = {
 
 
 def model_source(params: ModelParams, inputs: Inputs) -> ModelSource:
-    source_type: type[ModelSource] = resolve_name(_SOURCES[params.source])
+    with seldom_collecting():
+        source_type: type[ModelSource] = resolve_name(_SOURCES[params.source])
     return source_type(params, inputs)

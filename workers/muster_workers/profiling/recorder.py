@@ -5,23 +5,24 @@ No other operator is touched, and nothing is left once the block ends.
 """
 
 import sys
-import sysconfig
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
-from types import FrameType
+from functools import partial
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import DispatchKey
 
+from muster_workers.profiling.sites import location
+from muster_workers.tracing.tensors import storage_of
+
 MOST_CALLS = 500_000
 
+_AWAITED_AT_LEAST = 8
 _UNRESOLVED_AT_MOST = 256
 
 
@@ -51,12 +52,6 @@ _OPERATORS = {
     "send": _Operator("send"),
     "barrier": _Operator("barrier"),
 }
-_PLUMBING = (
-    str(Path(torch.__file__).parent),
-    *(str(Path(__file__).parents[1] / name) for name in ("collectives", "launched.py", "profiling", "rank")),
-    "<frozen",
-)
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass(slots=True)
@@ -78,14 +73,22 @@ class Recording(NamedTuple):
     dropped: int
 
 
+class _Awaited(NamedTuple):
+    """A work that has no future. Gloo finishes a send, a receive or a reduce-scatter only when it is waited for."""
+
+    work: dist.Work
+    end: Callable[[], None]
+    outputs: set[int]
+
+
 class Recorder:
     def __init__(self, depth: int) -> None:
         """`depth` is how many of the program's frames name a call's site."""
         self._depth = depth
         self._calls: list[Call] = []
         self._dropped = 0
-        self._members: dict[str, tuple[int, ...]] = {}
-        self._awaited: dict[int, tuple[dist.Work, Callable[[], None]]] = {}
+        self._members = WeakKeyDictionary[dist.ProcessGroup, tuple[int, ...]]()
+        self._awaited: dict[int, _Awaited] = {}
         self._on_device: list[tuple[Call, torch.Event, torch.Event]] = []
         self._since_1970 = time.time() - time.perf_counter()
 
@@ -96,12 +99,14 @@ class Recorder:
                 self._library.impl(
                     name, partial(self._run, packet.default, operator), "BackendSelect", with_keyset=True
                 )
+        self._functional = torch.library.Library("_c10d_functional", "IMPL")
+        self._functional.impl("wait_tensor", self._wait_tensor, "BackendSelect", with_keyset=True)
         self._wait = wait = dist.Work.wait
 
         def noting_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
             finished = wait(work, *args, **kwargs)
             if awaited := self._awaited.pop(id(work), None):
-                awaited[1]()
+                awaited.end()
             return finished
 
         dist.Work.wait = noting_wait  # type: ignore[assignment]
@@ -110,6 +115,8 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         dist.Work.wait = self._wait  # type: ignore[method-assign]
         self._library._destroy()
+        self._functional._destroy()
+        self._awaited.clear()
 
     def recording(self) -> Recording:
         """A call whose end was never seen is left with no time."""
@@ -117,46 +124,51 @@ class Recorder:
         return Recording(self._calls, self._dropped)
 
     def _run(self, overload: Any, operator: _Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        below = keys.remove(DispatchKey.BackendSelect) & torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
         tensors = _flattened(args[operator.sized_by])
         if any(each.is_meta for each in tensors):  # torch.compile is tracing
-            return overload.redispatch(below, *args, **kwargs)
+            return overload.redispatch(_below_us(keys), *args, **kwargs)
         if len(self._calls) >= MOST_CALLS:
             self._dropped += 1
-            return overload.redispatch(below, *args, **kwargs)
+            return overload.redispatch(_below_us(keys), *args, **kwargs)
         self._calls.append(call := self._described(operator, args, tensors))
         device = tensors[0].device if tensors and operator.op != "barrier" else torch.device("cpu")
         end = partial(self._end, call) if device.type == "cpu" else self._timed_on(device, call)
         call.started = self._now()
-        result = overload.redispatch(below, *args, **kwargs)
-        self._when_done(result[-1] if isinstance(result, tuple) else result, end, operator.op)
+        result = overload.redispatch(_below_us(keys), *args, **kwargs)
+        boxed = result[-1] if isinstance(result, tuple) else result
+        if boxed is None or (work := dist.Work.unbox(boxed)) is None:  # the back end ran it in the caller's stream
+            end()
+        elif operator.op in ("send", "recv") or not _calls_back(work, end):
+            if operator.op == "recv" and len(call.members) == 1:
+                end = partial(_end_with_source, end, call, work, self._members[_group_in(args)[1]])
+            self._await(_Awaited(work, end, set(map(storage_of, _flattened(args[0])))))
         return result
 
     def _described(self, operator: _Operator, args: tuple[Any, ...], tensors: list[Tensor]) -> Call:
-        place = next(place for place, each in enumerate(args) if isinstance(each, torch.ScriptObject))
-        group = dist.ProcessGroup.unbox(args[place])
-        if (name := group.group_name) not in self._members or len(self._members[name]) != group.size():
-            self._members[name] = _members_of(group)
-        members, channel = self._members[name], str(name)
-        size = sum(each.nbytes for each in tensors) * (len(members) if operator.for_each_rank else 1)
+        place, group = _group_in(args)
+        if group not in self._members:
+            self._members[group] = _members_of(group)
+        members, channel = self._members[group], str(group.group_name)
+        size = sum(map(_bytes_of, tensors)) * (len(members) if operator.for_each_rank else 1)
         if operator.op in ("send", "recv"):
             own, (*peer, tag) = members[group.rank()], args[place + 1 :]
             ends = (own, *(members[each] for each in peer))
             members, channel = ends if operator.op == "send" else ends[::-1], f"{channel} tag {tag}"
-        return Call(operator.op, _location(self._depth), 0 if operator.op == "barrier" else size, members, channel, 0)
+        return Call(operator.op, location(self._depth), 0 if operator.op == "barrier" else size, members, channel, 0)
 
-    def _when_done(self, boxed: Any, end: Callable[[], None], op: str) -> None:
-        if boxed is None or (work := dist.Work.unbox(boxed)) is None:  # the back end ran it in the caller's own stream
-            end()
-            return
-        # Gloo has no future for these, and finishes a reduce-scatter only when it is waited for.
-        if op not in ("send", "recv"):
-            try:
-                work.get_future().add_done_callback(lambda _: end())
-                return
-            except RuntimeError:
-                pass
-        self._awaited[id(work)] = work, end
+    def _await(self, awaited: _Awaited) -> None:
+        """Holding a work keeps its tensors, so the oldest is let go once the program has dropped it unseen."""
+        oldest = next(iter(self._awaited.values()), None)
+        if oldest and len(self._awaited) > _AWAITED_AT_LEAST and sys.getrefcount(oldest.work) <= 2:
+            del self._awaited[id(oldest.work)]
+        self._awaited[id(awaited.work)] = awaited
+
+    def _wait_tensor(self, keys: Any, tensor: Tensor) -> Any:
+        """Functional collectives, and so DTensor, wait from C++."""
+        result = torch.ops._c10d_functional.wait_tensor.default.redispatch(_below_us(keys), tensor)
+        for key in [key for key, each in self._awaited.items() if storage_of(tensor) in each.outputs]:
+            self._awaited.pop(key).end()
+        return result
 
     def _end(self, call: Call) -> None:
         call.seconds = self._now() - call.started
@@ -183,6 +195,32 @@ class Recorder:
         return self._since_1970 + time.perf_counter()
 
 
+def _below_us(keys: Any) -> Any:
+    return keys & torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+def _calls_back(work: dist.Work, end: Callable[[], None]) -> bool:
+    try:
+        work.get_future().add_done_callback(lambda _: end())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _end_with_source(end: Callable[[], None], call: Call, work: dist.Work, members: tuple[int, ...]) -> None:
+    end()
+    call.members = (members[work._source_rank()], *call.members)
+
+
+def _group_in(args: tuple[Any, ...]) -> tuple[int, dist.ProcessGroup]:
+    place = next(place for place, each in enumerate(args) if isinstance(each, torch.ScriptObject))
+    return place, dist.ProcessGroup.unbox(args[place])
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else tensor.nbytes
+
+
 def _members_of(group: dist.ProcessGroup) -> tuple[int, ...]:
     try:
         return tuple(dist.get_process_group_ranks(group))
@@ -192,31 +230,3 @@ def _members_of(group: dist.ProcessGroup) -> tuple[int, ...]:
 
 def _flattened(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else [each for part in tensors for each in _flattened(part)]
-
-
-def _location(depth: int) -> str:
-    """The innermost frames that are the program's own."""
-    # An accelerator's backward pass runs on a thread that has none, while the main one waits in `backward`.
-    places = _own_frames(sys._getframe(), depth) or _own_frames(
-        sys._current_frames().get(threading.main_thread().ident or 0), depth
-    )
-    return sys.intern(" < ".join(places) or "unknown")
-
-
-def _own_frames(frame: FrameType | None, depth: int) -> list[str]:
-    places: list[str] = []
-    while frame and len(places) < depth:
-        if name := _own_name(frame.f_code.co_filename):
-            places.append(f"{name}:{frame.f_lineno} ({frame.f_code.co_name})")
-        frame = frame.f_back
-    return places
-
-
-@cache
-def _own_name(file: str) -> str | None:
-    """From the nearest folder on the import path."""
-    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    if is_standard or any(file == each or file.startswith((f"{each}/", f"{each} ")) for each in _PLUMBING):
-        return None
-    roots = [root for root in sys.path if root and file.startswith(f"{root}/")]
-    return file[len(max(roots, key=len)) + 1 :] if roots else file

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from muster.wire.base import suggestion
@@ -73,8 +74,17 @@ def cpu_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
 
 
 def _group_of(ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGroup:
-    """Only its own ranks take part in making it."""
-    return cast(dist.ProcessGroup, dist.new_group(list(ranks), backend=backend, use_local_synchronization=True))
+    """Only its own ranks take part in making it.
+
+    torch names each group after a count of those that this rank has made, on which all its ranks must agree.
+    So this one is named apart from that count, and leaves it as it was.
+    """
+    world = distributed_c10d._world
+    count, world.group_count = world.group_count, -2 if backend else -1
+    try:
+        return cast(dist.ProcessGroup, dist.new_group(list(ranks), backend=backend, use_local_synchronization=True))
+    finally:
+        world.group_count = count
 
 
 def _roles() -> dict[str, range]:

@@ -33,7 +33,9 @@ class Run(Kind[RunParams]):
         self._write_order(program, folder)
         meeting = host_across_nodes(os.environ.get("MUSTER_NODE_ADDRESS", "127.0.0.1")) if group.rank == 0 else None
         environment = environment_of(params, context, group.broadcast(meeting.uri if meeting else None), folder)
-        status = run_to_its_end(python, program.folder, environment, partial(self._look, folder))
+        status = run_to_its_end(
+            python, program.folder, folder / handover.RAISED, environment, partial(self._look, folder)
+        )
         self._look(folder, is_busy=True)
         if status:
             raise failure_of(status, params.entrypoint or (program.script or Path()).name, folder)

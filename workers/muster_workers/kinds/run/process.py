@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +21,16 @@ _BUSY_CPU_S = 0.015  # between two looks. Waiting in a collective on the CPU tak
 # happens even if this rank is killed, so nothing that the program started outlives its job.
 _ENDING_WITH_US = 'exec 3<&0 </dev/null; ( (read -r _ <&3; kill -s KILL 0) & ); exec "$@" 3<&-'
 _OUT_OF_MEMORY = re.compile(r"MemoryError|DefaultCPUAllocator")
+# As torch's back ends word it. A script's own connection to some server may break too.
 _LOST_A_PEER = re.compile(
-    r"^Dist(Network|Store)Error|(?i:connection (closed|reset) by peer)|ncclRemoteError|gloo/transport.*(Read|writev) "
+    r"Dist(Network|Store)Error|DistBackendError.*ncclRemoteError|RuntimeError.*gloo/transport.*(peer|pipe)", re.DOTALL
 )
+_LINGERING_S = 2
 
 
-def run_to_its_end(python: str, folder: Path, environment: Mapping[str, str], on_look: Callable[[bool], None]) -> int:
+def run_to_its_end(
+    python: str, folder: Path, raised: Path, environment: Mapping[str, str], on_look: Callable[[bool], None]
+) -> int:
     """Gives its exit status. `on_look` is told now and then whether it has computed or written anything."""
     command = ["/bin/sh", "-c", _ENDING_WITH_US, "sh", python, "-u", "-m", "muster_workers.launched"]
     with subprocess.Popen(
@@ -35,6 +40,9 @@ def run_to_its_end(python: str, folder: Path, environment: Mapping[str, str], on
         while True:
             with suppress(subprocess.TimeoutExpired):
                 return process.wait(_LOOK_EVERY_S)
+            # Its peers have seen it leave, and their errors must not come first.
+            if raised.exists() and time.time() > raised.stat().st_mtime + _LINGERING_S:
+                return 1
             before, (cpu_s, written) = (cpu_s, written), _work_of(process.pid)
             on_look(abs(cpu_s - before[0]) > _BUSY_CPU_S or written != before[1])
 
@@ -46,7 +54,7 @@ def failure_of(status: int, name: str, folder: Path) -> ProcessFailed:
     if not (folder / handover.RAISED).exists():
         return ProcessFailed(ErrorCode.USER_CODE, f"{name} ended with exit code {status}; see its logs", None)
     summary, trace = json.loads((folder / handover.RAISED).read_bytes())
-    if _LOST_A_PEER.search(summary):
+    if _LOST_A_PEER.match(summary):
         return ProcessFailed(ErrorCode.WORKER_LOST, f"{name} lost contact with another rank: {summary}", trace)
     code = ErrorCode.OUT_OF_MEMORY if _OUT_OF_MEMORY.search(summary) else ErrorCode.USER_CODE
     return ProcessFailed(code, f"{name} ended with exit code {status}: {summary}", trace)
