@@ -67,7 +67,7 @@ def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
 
         assert service.stop(signal.SIGTERM) == 0  # costs no attempt, so one is left for the kill
         service.start()
-        until(lambda: "Unit 2 reused" in held.job.logs(), pause=0.2)
+        until(lambda: "Unit 2 reused" in held.job.logs())
         service.kill()
         held.release()
         service.start()

@@ -43,7 +43,7 @@ class HeldJob:
         self.job = client.evaluate(**params, **options)
 
     def wait_until_held(self):
-        until(lambda: all(f"Unit {unit} done" in self.job.logs() for unit in range(3)), pause=0.2)
+        until(lambda: all(f"Unit {unit} done" in self.job.logs() for unit in range(3)))
         return self.job.refresh()
 
     def release(self):
