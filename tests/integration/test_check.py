@@ -192,11 +192,15 @@ def test_the_users_own_inputs_are_used_in_any_format(ranks, tmp_path, saved):
         (b"1 2\n" * 8, {"shape": [2, 8]}, "has the shape [8, 2], not [2, 8]"),
         (b"NA,2,3\n4,5,6", {}, "Line 1 of {} has 'NA'"),
         (b"0,1\n0.5,1.5", {}, "pandas' header"),
+        (b'1,"3,000.5"\n', {}, "no separators of thousands"),
+        (b"1,(2.25)", {}, "'(2.25)'"),
+        (b"#N/A,2,3\n4,5,6", {}, "Line 1 of {} has '#N/A'"),
+        (b",2,3", {}, "empty cell"),
         (b"1,,3", {}, "empty cell"),
         (b"1.5", {"dtype": "int64"}, "no int64"),
         (npy(np.array([{}])), {}, "Cannot read {}"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_wrong_input_is_refused_by_name(ranks, tmp_path, content, spec, words):
     (file := tmp_path / "x").write_bytes(content)

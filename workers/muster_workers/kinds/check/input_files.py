@@ -22,6 +22,15 @@ from muster_workers.tracing.inputs import Input
 from muster_workers.tracing.tensors import dtype_name
 
 _NUMBER = re.compile(r"(?i)[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.ASCII)
+_COMMENT = re.compile(r"#(?![A-Z]+[/!?]).*")  # but not a spreadsheet's #N/A or #REF!
+_AS_A_SPREADSHEET_SHOWS = re.compile(
+    r"""
+    (?<![^,;\t])"-?\d+,\d[\d,.]*"(?=[,\r\n])  # "3,000.5"
+    | \d[\u00a0\u202f]\d{3} | (?<=[;\t])-?\d{1,3}[ ]\d{3}\b  # 3 000,5
+    | (?<![a-z(\[])\([\d.]+\)  # (2.25), for a negative number
+    """,
+    re.VERBOSE,
+)
 
 
 def read_inputs(given: Sequence[CheckInput], usual: Sequence[Input], floats: torch.dtype, files: Inputs) -> list[Input]:
@@ -106,7 +115,7 @@ def _numbers(path: Path, name: str) -> Tensor:
         raise BadInput(f"{name} is over the limit of {limits.TEXT_INPUT_BYTES >> 20} MiB for text; save it as .npy")
     rows, may_be_header = list[list[float]](), False
     for number, line in enumerate(TextFile(path, name).lines(), 1):
-        cells = _cells(line.partition("#")[0], f"Line {number} of {name}")
+        cells = _cells(_COMMENT.sub("", line), f"Line {number} of {name}")
         wrong = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
         if wrong and (rows or len(wrong) <= len(cells) / 2):
             raise BadInput(f"Line {number} of {name} has {wrong[0]!r:.60}, which is not a number")
@@ -123,9 +132,13 @@ def _numbers(path: Path, name: str) -> Tensor:
 
 def _cells(line: str, place: str) -> list[str]:
     text = line.replace("\N{MINUS SIGN}", "-")
+    if doubtful := _AS_A_SPREADSHEET_SHOWS.search(text):
+        raise BadInput(
+            f"{place} has {doubtful[0]!r:.60}; write plain numbers, with no separators of thousands or brackets"
+        )
     if re.search(r"\d\"?([;\t]| +)\"?[-+]?\d", text):  # so a comma between digits is a decimal one
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)
     text = re.sub(r"(tensor|array)\(|[\[\]()]", " ", text).strip().strip(",;")
-    if re.search(r"\d\s*[,;]\s*[,;]\s*[-+.\d]", text):
+    if re.search(r"\d\s*[,;]\s*[,;]\s*[-+.\d]", text) or re.match(r"[,;]+[-+.\d]", line):
         raise BadInput(f"{place} has an empty cell")
     return re.findall(r"[^\s,;|\"']+", text)
