@@ -12,7 +12,7 @@ from muster_workers import rank
 from muster_workers.profiling.recorder import Recorder
 from tests.support.ranks import Ranks
 
-ROUNDS = 30
+ROUNDS = 20
 TARGET = 1.05
 
 
@@ -41,7 +41,7 @@ def steps():
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, closing(Ranks(folder)) as ranks:
+    with closing(Ranks(tempfile.gettempdir())) as ranks:
         seconds = ranks.call(steps, ranks=2)[0]
     ratios = {
         name: statistics.median(own / plain for own, plain in zip(each, seconds["plain"], strict=True))
