@@ -1,0 +1,60 @@
+{{/* Takes a variable's name, a Secret's and a key. */}}
+{{- define "muster.fromSecret" -}}
+- name: {{ index . 0 }}
+  valueFrom:
+    secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 | quote }}}
+{{- end }}
+
+{{/* Takes a dict, and leaves out what is empty. */}}
+{{- define "muster.variables" -}}
+{{- range $name, $value := . }}
+{{- if ne (toString $value) "" }}
+- {name: {{ $name }}, value: {{ toString $value | quote }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "muster.everyPodsEnvironment" -}}
+{{- $store := .Values.store -}}
+{{ include "muster.variables" (dict
+  "AWS_ENDPOINT_URL" $store.endpoint
+  "AWS_DEFAULT_REGION" $store.region
+  "RAY_ENABLE_RECORD_ACTOR_TASK_LOGGING" 1
+  "RAY_USAGE_STATS_ENABLED" 0
+  "RAY_free_objects_batch_size" 1
+) }}
+{{- if $store.secret }}
+{{ include "muster.fromSecret" (list "AWS_ACCESS_KEY_ID" $store.secret "AWS_ACCESS_KEY_ID") }}
+{{ include "muster.fromSecret" (list "AWS_SECRET_ACCESS_KEY" $store.secret "AWS_SECRET_ACCESS_KEY") }}
+{{- end }}
+{{- with .Values.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* For the API and the scheduler. The pods that run jobs get neither the database nor the admin's token. */}}
+{{- define "muster.serviceEnvironment" -}}
+{{- $nodeGroups := list -}}
+{{- range include "muster.workerGroups" . | fromYaml -}}
+  {{- $nodeGroups = append $nodeGroups (dict
+    "most" .maxReplicas "cpus" .cpus "gpus" .gpus "memory_gb" (mulf .memoryGi 1.073741824)
+    "accelerator_type" (.acceleratorType | default nil)
+  ) -}}
+{{- end -}}
+{{- $variables := dict
+  "MUSTER_STORE" .Values.store.uri
+  "MUSTER_PUBLIC_STORE_URL" .Values.store.publicUrl
+  "MUSTER_INSTALLATION" (printf "%s/%s" .Release.Namespace .Release.Name)
+  "MUSTER_DRAIN_S" .Values.upgrade.drainSeconds
+  "MUSTER_NODE_GROUPS" (toJson $nodeGroups)
+  "MUSTER_DASHBOARD_URL" (include "muster.dashboardUrl" .)
+  "MUSTER_LOG_FORMAT" "json"
+  "MUSTER_LOG_FILE" "/proc/1/fd/1"
+-}}
+{{- range $name, $value := .Values.settings -}}
+  {{- $_ := set $variables (printf "MUSTER_%s" (upper $name)) (ternary (join "," $value) $value (kindIs "slice" $value)) -}}
+{{- end -}}
+{{ include "muster.variables" $variables }}
+{{ include "muster.fromSecret" (list "MUSTER_DATABASE" .Values.database.secret .Values.database.key) }}
+{{ include "muster.fromSecret" (list "MUSTER_TOKEN" (include "muster.tokens" .) "admin_token") }}
+{{- end }}

@@ -1,0 +1,105 @@
+{{/* A Ray pod's template. Takes the chart's `root`, a `role` (head, api or worker), and a `group` of values. */}}
+{{- define "muster.pod" -}}
+{{- $root := .root }}
+{{- $values := $root.Values }}
+{{- $group := .group }}
+{{- $isWorker := eq .role "worker" }}
+{{- $servesApi := eq .role (ternary "api" "head" $values.api.ownPods) -}}
+metadata:
+  labels:
+    {{- include (ternary "muster.apiPodLabels" "muster.podLabels" $servesApi) $root | nindent 4 }}
+    app.kubernetes.io/component: {{ .role }}
+    {{- with $values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  annotations:
+    {{- /* KubeRay overlooks a change of a group's bounds alone. With this one it makes a new cluster. */}}
+    muster-bounds: "{{ $group.minReplicas | default 0 }} to {{ $group.maxReplicas | default 1 }}"
+    {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  serviceAccountName: {{ include "muster.serviceAccount" $root | quote }}
+  {{- /* KubeRay lets this account resize the cluster, which only the autoscaler beside the head needs. */}}
+  automountServiceAccountToken: {{ eq .role "head" }}
+  {{- /* Or a Service named muster would set MUSTER_PORT to a URL. */}}
+  enableServiceLinks: false
+  terminationGracePeriodSeconds: 60
+  securityContext: {{ toJson $values.podSecurityContext }}
+  {{- $optional := pick $group "nodeSelector" "tolerations" "affinity" }}
+  {{- $_ := set $optional "imagePullSecrets" $values.image.pullSecrets }}
+  {{- $_ := set $optional "priorityClassName" $values.priorityClassName }}
+  {{- range $field, $value := $optional }}
+  {{- if $value }}
+  {{ $field }}: {{ toJson $value }}
+  {{- end }}
+  {{- end }}
+  {{- if eq .role "api" }}
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "muster.apiPodLabels" $root | nindent 10 }}
+  {{- end }}
+  containers:
+    - name: ray
+      image: {{ include (ternary "muster.cpuImage" "muster.cudaImage" (empty $group.gpus)) $root | quote }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      securityContext: {{ toJson $values.securityContext }}
+      resources:
+        requests: {cpu: {{ $group.cpus | quote }}, memory: {{ $group.memoryGi }}Gi}
+        limits:
+          memory: {{ $group.memoryGi }}Gi
+          {{- if $group.gpus }}
+          {{ $group.gpuResource }}: {{ $group.gpus }}
+          {{- end }}
+      env:
+        {{- if $isWorker }}
+        - {name: HF_HOME, value: /cache/huggingface}
+        - {name: TORCH_HOME, value: /cache/torch}
+        {{- else }}
+        {{- include "muster.serviceEnvironment" $root | trim | nindent 8 }}
+        {{- end }}
+        {{- include "muster.everyPodsEnvironment" $root | trim | nindent 8 }}
+      {{- if $isWorker }}
+      {{- /* KubeRay's own probe wants a Serve proxy, which only a pod with a replica has. */}}
+      readinessProbe:
+        httpGet: {path: /api/local_raylet_healthz, port: 52365}
+        periodSeconds: 5
+        timeoutSeconds: 5
+      {{- /* When the whole cluster is deleted, its jobs are handed back before their ranks die. */}}
+      lifecycle:
+        preStop:
+          exec: {command: [sleep, "15"]}
+      {{- else }}
+      ports:
+        - {name: serve, containerPort: 8000}
+        {{- if eq .role "head" }}
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+      lifecycle:
+        preStop:
+          exec: {command: [python, -m, muster_service.ray_service]}
+        {{- end }}
+      {{- end }}
+      {{- $mounts := $values.volumeMounts }}
+      {{- $volumes := $values.volumes }}
+      {{- if $isWorker }}
+        {{- $cache := $values.modelCache }}
+        {{- $claim := $cache.existingClaim | default (ternary "" (printf "%s-models" (include "muster.name" $root)) (empty $cache.size)) }}
+        {{- $models := ternary (dict "emptyDir" dict) (dict "persistentVolumeClaim" (dict "claimName" $claim)) (empty $claim) }}
+        {{- $memory := dict "emptyDir" (dict "medium" "Memory" "sizeLimit" (printf "%vGi" $group.sharedMemoryGi)) }}
+        {{- $volumes = concat $volumes (list (set $models "name" "model-cache") (set $memory "name" "shared-mem")) }}
+        {{- $mounts = concat $mounts (list (dict "name" "model-cache" "mountPath" "/cache") (dict "name" "shared-mem" "mountPath" "/dev/shm")) }}
+      {{- end }}
+      volumeMounts: {{ toJson $mounts }}
+  volumes: {{ toJson $volumes }}
+{{- end }}
+
+{{/* Takes a number of CPUs, one of GPUs, and a dict of Ray's custom resources. */}}
+{{- define "muster.startParams" -}}
+num-cpus: {{ index . 0 | quote }}
+num-gpus: {{ index . 1 | quote }}
+{{- /* Bulk data goes through S3, not through Ray. */}}
+object-store-memory: "536870912"
+{{- with index . 2 }}
+resources: {{ toJson . | quote | squote }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,171 @@
+# Required: image.repository, database.secret and store.uri. docs/deploy.md has the steps, and ci/ has examples.
+
+image:
+  # Where you pushed the images from deploy/Dockerfile.
+  repository: ""
+  # By default, the chart's appVersion with -cpu and -cuda. Groups with GPUs use the second.
+  tag: ""
+  cudaTag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+  # The version of Ray in those images.
+  rayVersion: 2.61.0
+
+database:
+  # A Secret with a postgresql:// URL under this key.
+  secret: ""
+  key: url
+
+store:
+  # s3://bucket/prefix
+  uri: ""
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, pods use their service account's identity.
+  secret: ""
+  region: ""
+  # For a server other than Amazon's, and how clients reach it if that differs.
+  endpoint: ""
+  publicUrl: ""
+
+serviceAccount:
+  create: true
+  name: ""
+  # Such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
+tokens:
+  # A Secret with admin_token (Muster's) and auth_token (Ray's). Without one, both are generated once and kept.
+  # Tools that only render the chart, as Argo CD does, need one.
+  secret: ""
+
+# Any MUSTER_* setting from docs/configuration.md that the chart does not set itself, such as `warm_idle_s: 600`.
+settings: {}
+
+# It runs Ray's own services and Muster's scheduler, and no jobs.
+head:
+  cpus: 2
+  memoryGi: 8
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+api:
+  replicas: 2
+  # Replicas run on the head, unless each gets a pod of its own. With Redis, such pods serve on while the head restarts.
+  ownPods: false
+  cpus: 1
+  memoryGi: 3
+
+# Each group starts from workerDefaults. One with maxReplicas 0 is left out.
+workerGroups:
+  cpu:
+    maxReplicas: 10
+  gpu:
+    maxReplicas: 0
+    gpus: 1
+    sharedMemoryGi: 8
+    tolerations:
+      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+workerDefaults:
+  minReplicas: 0
+  maxReplicas: 10
+  cpus: 7
+  memoryGi: 26
+  gpus: 0
+  gpuResource: nvidia.com/gpu
+  # As Ray names it, such as A100. Jobs that ask for one can start the group from zero only if it is given here.
+  acceleratorType: ""
+  # The size of /dev/shm, which NCCL and data loaders use. What is in use counts against memoryGi.
+  sharedMemoryGi: 2
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+autoscaler:
+  # How long a worker stays once its last warm gang has gone.
+  idleSeconds: 60
+
+# Where workers keep models from the hubs. By default each pod has its own, and loses it when it goes.
+modelCache:
+  existingClaim: ""
+  # Makes a ReadWriteMany claim, such as 200Gi.
+  size: ""
+  storageClass: ""
+
+upgrade:
+  # How long the old cluster's jobs may go on once the new one is up. Then they are handed over, and resume there.
+  drainSeconds: 120
+
+# Lets Ray's own state outlive the head. Jobs do not need it: they are in PostgreSQL.
+redis:
+  # HOST:PORT
+  address: ""
+  # A Secret with the password under this key.
+  secret: ""
+  key: password
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  # A Secret with the certificate. Tokens would travel in the clear without it.
+  tlsSecret: ""
+  annotations: {}
+
+# Whoever has Ray's token can run any code through the dashboard, so by default only a port-forward reaches it.
+dashboard:
+  # What jobs link to. By default, the ingress's host, or else the port-forward that the notes show.
+  url: ""
+  ingress:
+    enabled: false
+    host: ""
+    className: ""
+    tlsSecret: ""
+    annotations: {}
+
+# Closes every port to other pods, but for these lists of NetworkPolicy peers.
+networkPolicy:
+  enabled: false
+  # Empty means anybody. Prometheus and the ingress controller must be among them.
+  apiFrom: []
+  # Empty means nobody.
+  dashboardFrom: []
+  operatorFrom:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/component: kuberay-operator}
+
+monitoring:
+  # These two are made only where the cluster has the Prometheus operator's API.
+  podMonitor: true
+  alerts: true
+  # By which your Prometheus selects them.
+  labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  grafanaDashboard: false
+
+# For every Ray pod. Jobs can read these variables and volumes.
+env: []
+volumes: []
+volumeMounts: []
+podLabels: {}
+podAnnotations:
+  cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+priorityClassName: ""
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
