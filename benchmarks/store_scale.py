@@ -13,6 +13,7 @@ from muster.wire.jobs import Resources
 from muster.wire.requests import parse_job
 from muster_service.store import attempts, queue, records, schema, submissions
 from muster_service.store.database import Database
+from muster_service.store.migrations import migrate
 from muster_service.store.submissions import Idempotency, Submission
 from tests.support.servers import postgres_server
 
@@ -25,7 +26,7 @@ SHAPES = [Resources(workers=workers, cpus_per_worker=1, gpus_per_worker=0) for w
 
 
 def fill(database, size, one_queued_in):
-    database.migrate()
+    migrate(database)
     numbers = range(1, size + 1)
     fixed = {"blocked": False, "not_before": 0, "attempt": 0, "attempts_left": 3, "created_at": 0}
     request, shapes = (

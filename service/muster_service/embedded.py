@@ -13,7 +13,7 @@ from muster_service.store.tokens import new_secret
 _EXIT_WAIT_S = 3
 
 
-def isolate(home: Path) -> dict[str, str]:
+def isolate(home: Path, *, dashboard: bool) -> dict[str, str]:
     """Set the variables that Ray reads when it is imported. Gives those that Muster's processes need back."""
     real_home = str(Path.home())
     # The dashboard probes cloud metadata addresses, usage statistics or not, unless this file is in its HOME.
@@ -29,9 +29,14 @@ def isolate(home: Path) -> dict[str, str]:
     os.environ |= {
         "HOME": str(ray_home),
         "RAY_free_objects_batch_size": "1",  # bodies pass through the object store, which would free them once a second
+        "RAY_ENABLE_RECORD_ACTOR_TASK_LOGGING": "1",  # so that a task's page shows its job's share of a warm rank's log
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # these two have an idle service use less CPU
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this has Ray use 127.0.0.1 on Linux too
     }
+    if not dashboard:  # which alone would read them
+        os.environ |= {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
     return {"HOME": real_home}
 
 

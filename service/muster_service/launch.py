@@ -1,6 +1,7 @@
 """Brings Ray up or joins it, and deploys the API and the scheduler on it."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import psutil
 import ray
 from ray import serve
+from ray._private.ray_logging import global_worker_stdstream_dispatcher
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
@@ -15,6 +17,7 @@ from muster_service import embedded, preflight
 from muster_service.api.app import application
 from muster_service.scheduler import actor
 from muster_service.settings import Deployment, Settings, StartupError
+from muster_workers.gang.rank_actor import RankActor
 
 _APP = "muster"
 _OBJECT_STORE_BYTES = 2**29  # bulk data goes through the store, not through Ray
@@ -28,7 +31,7 @@ def ray_cluster(settings: Settings) -> Iterator[str | None]:
     options: dict[str, Any] = {"address": settings.ray_address}
     if not settings.ray_address:
         options = {"address": "local", "num_cpus": settings.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
-        options |= {} if settings.dashboard else {"include_dashboard": False}
+        options |= {"dashboard_host": settings.dashboard_host} if settings.dashboard else {"include_dashboard": False}
     with embedded.reaping_children() as descendants:
         try:
             try:
@@ -36,10 +39,18 @@ def ray_cluster(settings: Settings) -> Iterator[str | None]:
             except (OSError, RayError, RuntimeError, ValueError) as error:
                 what = f"join Ray at {settings.ray_address}" if settings.ray_address else "start Ray"
                 raise StartupError(f"Cannot {what}: {error}") from error
+            global_worker_stdstream_dispatcher.add_handler("ray_print_logs", _show_service_log)
             yield f"http://{context.dashboard_url}" if context.dashboard_url else None
         finally:
             descendants.update(psutil.Process().children(recursive=True))  # before Ray's exit orphans them
             ray.shutdown()
+
+
+def _show_service_log(batch: dict[str, Any]) -> None:
+    """In place of Ray's own printer, which would spoil JSON lines with a prefix, and repeat every job's output."""
+    if batch["is_err"] and batch.get("actor_name") != RankActor.__name__:
+        with suppress(OSError):  # the terminal may be gone
+            print(*batch["lines"], sep="\n", file=sys.stderr, flush=True)
 
 
 def cluster_name() -> str:
@@ -68,7 +79,7 @@ def service(deployment: Deployment) -> Iterator[None]:
     try:
         scheduler = actor.find_or_start(deployment)
         serve.start("HeadOnly", {"host": settings.host, "port": settings.port}, logging_config=_QUIET)
-        serve.run(application(deployment), name=_APP, logging_config=_QUIET)
+        serve.run(application(lambda: deployment, settings.replicas), name=_APP, logging_config=_QUIET)
         ray.get(scheduler.wake.remote())
         yield
     finally:

@@ -1,4 +1,4 @@
-"""What `muster serve` checks and prepares before it starts Ray, so that a mistake shows at once."""
+"""What the service checks and prepares before it starts, so that a mistake shows at once."""
 
 import os
 import secrets
@@ -8,13 +8,14 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import filelock
-from alembic.util import CommandError
 from pydantic import ValidationError
+from pydantic_settings import SettingsError
 from sqlalchemy.exc import SQLAlchemyError
 
 from muster.home import Home
 from muster.wire.problems import explain
 from muster_service.settings import Settings, StartupError
+from muster_service.store import migrations
 from muster_service.store.database import Database
 from muster_workers.failures import StorageFailed
 from muster_workers.storage import open_storage
@@ -32,6 +33,8 @@ def read_settings(flags: dict[str, Any]) -> Settings:
             source = f"--{name.replace('_', '-')}" if name in flags else f"MUSTER_{name.upper()}"
             lines.append(f"{source}: {each.message}" if name in Settings.model_fields else each.message)
         raise StartupError("\n".join(lines)) from None
+    except SettingsError as error:
+        raise StartupError(f"A MUSTER_* variable is not valid JSON: {error}") from None
 
 
 @contextmanager
@@ -65,9 +68,7 @@ def free_port(host: str, port: int) -> int:
 def migrate(settings: Settings) -> None:
     try:
         with closing(Database(settings.database.get_secret_value())) as database:
-            database.migrate()
-    except CommandError as error:
-        raise StartupError(f"The database was written by a newer Muster; upgrade this one ({error})") from None
+            migrations.migrate(database)
     except (ValueError, SQLAlchemyError) as error:
         raise StartupError(f"Cannot use the database: {getattr(error, 'orig', None) or error}") from None
 

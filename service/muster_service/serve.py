@@ -51,11 +51,12 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     if settings.ray_address:
         environment = {name: value for name, value in os.environ.items() if name.upper().startswith(_PASSED_ON)}
     else:
-        environment = embedded.isolate(home.path)
+        environment = embedded.isolate(home.path, dashboard=settings.dashboard)
 
     from muster_service import launch  # imports Ray, which reads its variables then
 
-    dashboard_url = stack.enter_context(launch.ray_cluster(settings))
+    rays_dashboard = stack.enter_context(launch.ray_cluster(settings))
+    settings.dashboard_url = settings.dashboard_url or rays_dashboard
     _interrupt_on_signals()  # Ray has replaced the handlers
     if settings.ray_address:
         settings.port = stack.enter_context(launch.sole_use_of_cluster(settings))
@@ -66,7 +67,9 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     ray_token = os.environ.get("RAY_AUTH_TOKEN_PATH")
     print("Muster is ready. Ctrl-C stops it.")
     print(f"  API        {url}")
-    print(f"  Dashboard  {dashboard_url or 'none'}" + (f"  (its token is in {ray_token})" if ray_token else ""))
+    print(
+        f"  Dashboard  {settings.dashboard_url or 'none'}" + (f"  (its token is in {ray_token})" if ray_token else "")
+    )
     print(f"  Token      {'from MUSTER_TOKEN' if settings.token else f'in {home.token_file}'}")
     print(f"  Artifacts  {settings.store}", flush=True)
     if settings.ray_address and scheme_of(settings.store) != "s3":

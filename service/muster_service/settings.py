@@ -4,19 +4,21 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, IPvAnyNetwork, SecretStr, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, IPvAnyNetwork, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from muster.errors import MusterError
 from muster.home import Home
-from muster.wire.redaction import secrets_in
+from muster.wire.redaction import secrets_among, secrets_in
 from muster.wire.uris import local_path, scheme_of
 from muster_service.file_server import FileLinks
+from muster_workers import logbook
 from muster_workers.confinement import Confinement
+from muster_workers.gang.packing import Amount, Node
 
-_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
+_WebAddress = Annotated[str, Field(pattern=r"^https?://[^\s?#]+$")]
 
 
 class StartupError(MusterError):
@@ -25,6 +27,16 @@ class StartupError(MusterError):
 
 def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+class NodeGroup(BaseModel, extra="forbid"):
+    """Nodes that an autoscaler may add."""
+
+    most: int = Field(ge=0, le=100_000)
+    cpus: float = Field(ge=0)
+    gpus: int = Field(0, ge=0)
+    memory_gb: float = Field(ge=0)
+    accelerator_type: str | None = None
 
 
 class Settings(BaseSettings):
@@ -37,11 +49,18 @@ class Settings(BaseSettings):
     database: SecretStr = SecretStr("")
     ray_address: str | None = None
     cpus: int | None = Field(None, ge=1)
+    node_groups: list[NodeGroup] = []
+    installation: str | None = None
     dashboard: bool = True
+    dashboard_host: str = "127.0.0.1"
+    dashboard_url: _WebAddress | None = None
+    log_format: logbook.Format = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_file: Path | None = None
     token: SecretStr | None = None
     allow_networks: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_split)] = []
     allow_paths: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
-    public_store_url: str | None = Field(None, pattern=r"^https?://[^\s?#]+$")
+    public_store_url: _WebAddress | None = None
     file_port: int = Field(0, ge=0, le=65535)
     replicas: int = Field(1, ge=1)
     warm_idle_s: float = Field(300, ge=0)
@@ -85,6 +104,15 @@ class Settings(BaseSettings):
         self.database = self.database or SecretStr(f"sqlite:///{self.home / 'muster.db'}")
         return self
 
+    def nodes_at_most(self) -> list[Node]:
+        """The cluster once its autoscaler has added every node that it may. Empty if that is not known."""
+        return [
+            Node(f"{place}.{number}", Amount.from_ray(resources), group.accelerator_type)
+            for place, group in enumerate(self.node_groups)
+            for resources in [{"CPU": group.cpus, "GPU": group.gpus, "memory": group.memory_gb * 1e9}]
+            for number in range(group.most)
+        ]
+
     def confinement(self, owner: str) -> Confinement:
         private = [str(self.home), re.sub(r"(?<=[^:/])/+", "/", self.store)]
         if (database := self.database.get_secret_value()).startswith("sqlite:///"):
@@ -94,7 +122,7 @@ class Settings(BaseSettings):
 
 @dataclass(frozen=True)
 class Deployment:
-    """What `muster serve` hands to the API's replicas and the scheduler, wherever Ray runs them."""
+    """What the API's replicas and the scheduler work from, wherever Ray runs them."""
 
     settings: Settings
     token: SecretStr
@@ -104,10 +132,10 @@ class Deployment:
     """Variables that these processes and the ranks need, and may not have inherited."""
     file_links: FileLinks | None
     """For a store that is a folder."""
+    from_serve_config: bool = False
+    """Rather than from `muster serve`."""
 
     def secrets(self) -> list[str]:
         """The service's own, which a job's log must not show even if the job prints its environment."""
-        variables = dict(os.environ) | self.environment
-        named = [value for name, value in variables.items() if _SECRET_VARIABLE.search(name)]
-        in_urls = secrets_in([self.settings.database.get_secret_value(), *variables.values()])
-        return [self.token.get_secret_value(), *named, *in_urls]
+        in_database_url = secrets_in(self.settings.database.get_secret_value())
+        return [self.token.get_secret_value(), *in_database_url, *secrets_among(dict(os.environ) | self.environment)]

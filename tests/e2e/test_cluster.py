@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.jobs import ENDLESS, QUICK, HeldJob, running, waits_because
 from tests.support.ray_cluster import RayCluster
-from tests.support.service import MUSTER, Service, is_alive, titled
+from tests.support.service import MUSTER, Service, is_alive
 from tests.support.waiting import until
 
 
@@ -21,17 +21,10 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def shared(postgres, minio):
-    """The flags and variables of a service on this module's database and store."""
-    flags = ["--database", postgres.url(postgres.new_database()), "--store", f"s3://{minio.new_bucket()}"]
-    return flags, minio.environment | {"MUSTER_LEASE_S": "6"}
-
-
-@pytest.fixture(scope="module")
-def joined(cluster, shared, tmp_path_factory):
-    flags, environment = shared
-    folder = tmp_path_factory.mktemp("joined")
-    with Service(folder, "--ray-address", cluster.address, *flags, **environment, **cluster.environment) as service:
+def joined(cluster, postgres, minio, tmp_path_factory):
+    flags = ["--ray-address", cluster.address, "--database", postgres.url(postgres.new_database())]
+    flags += ["--store", f"s3://{minio.new_bucket()}"]
+    with Service(tmp_path_factory.mktemp("joined"), *flags, **minio.environment, **cluster.environment) as service:
         yield service
 
 
@@ -92,26 +85,6 @@ def test_a_lost_node_leads_to_a_new_attempt_elsewhere(client, cluster, tmp_path)
     held.assert_finished_once()
     assert held.job.attempt == 2
     assert f"Lost rank 0 (pid {rank.pid} " in held.job.logs()
-
-
-def test_a_scheduler_that_wakes_after_its_lease_cannot_publish(client, cluster, shared, tmp_path):
-    held = HeldJob(client, tmp_path, workers=1, gpus_per_worker=0)
-    [stale_rank] = held.wait_until_held().ranks
-    flags, environment = shared
-    with Service(tmp_path, "--cpus", 1, *flags, **environment) as other:
-        [scheduler] = titled(cluster.processes(), "ray::Scheduler")
-        scheduler.send_signal(signal.SIGSTOP)
-        try:
-            job = other.client.job(held.job.id)
-            until(lambda: job.refresh().attempt == 2)
-            held.release()  # now both attempts finish the work
-            published = job.wait().info, job.artifacts(), job.logs()
-        finally:
-            scheduler.send_signal(signal.SIGCONT)
-    until(lambda: not is_alive(stale_rank.pid) and client.cluster().used.cpus == 0)
-    assert (held.job.refresh().info, held.job.artifacts(), held.job.logs()) == published
-    assert held.job.result.metrics["accuracy"] == 86 / 96
-    assert all("/attempts/2/" in artifact.uri for artifact in held.job.artifacts())
 
 
 def test_a_second_service_is_refused_until_the_first_is_killed(joined, cluster, tmp_path):

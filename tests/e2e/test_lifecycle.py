@@ -37,7 +37,9 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_pat
         assert httpx.get(f"{dashboard}/api/jobs/").status_code == 401
         assert service.url in service.output.read_text()
 
-        service.client.netcheck(**QUICK, workers=2).wait()
+        job = service.client.download(urls=["not a url"], max_failure_rate=1, workers=2).wait()
+        assert job.info.dashboard_url.startswith(f"{dashboard}/#/jobs/")
+        until(lambda: re.search(rf"^\S+ \S+ INFO \[job_id={job.id} .*\] Succeeded$", service.output.read_text(), re.M))
         until(lambda: service.client.cluster().warm_gangs)
         until(lambda: not service.client.cluster().warm_gangs)
         running(service.client.netcheck(**ENDLESS, workers=2))
@@ -51,6 +53,7 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_pat
         assert service.stop(signal.SIGINT) == 0
         assert not any(map(is_alive, processes))
         assert service.home.url() is None
+        assert "Unit 0 done" not in service.output.read_text()
     addresses = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text())
     assert len(addresses) > 50
     assert {address for address in addresses if not is_loopback(address)} == set()

@@ -1,99 +1,23 @@
 """The same tests on SQLite and on PostgreSQL."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 import muster
 from muster.wire.access import Caps, TokenRequest
-from muster.wire.jobs import JobError, Progress, RankInfo, Resources
-from muster.wire.requests import parse_job
+from muster.wire.jobs import JobError
 from muster.wire.uploads import UploadRequest
 from muster_service.scheduler import retention
-from muster_service.store import attempts, caps, deletions, queue, records, schema, submissions, tokens, uploads
-from muster_service.store.database import Database
+from muster_service.store import attempts, caps, deletions, records, schema, tokens, uploads
 from muster_service.store.errors import NoSuchJob, QueueFull, WrongState
-from muster_service.store.submissions import Idempotency, Submission
-from muster_workers.assignment import Outcome
-from muster_workers.storage import Stored, open_storage
+from muster_service.store.submissions import Idempotency
+from muster_workers.storage import open_storage
 from muster_workers.storage.s3 import S3Storage
 from muster_workers.storage.uploads import Pieces
+from tests.support.store import RANKS, at_once
 from tests.support.waiting import until
-
-RANKS = [RankInfo(rank=0, node="n", pid=1, address="127.0.0.1")]
-
-
-class Store:
-    def __init__(self, database):
-        self.database = database
-
-    def do(self, operation, *args, **kwargs):
-        with self.database.transaction() as connection:
-            return operation(connection, *args, **kwargs)
-
-    def add(self, workers=1, idempotency=None, kind="netcheck", owner="a", **fields):
-        request = parse_job({"kind": kind, "params": {}} | fields)
-        resources = Resources(workers=workers, cpus_per_worker=1, gpus_per_worker=0)
-        return self.do(
-            submissions.add,
-            Submission(request, submissions.written(request), resources, owner, idempotency=idempotency),
-        ).id
-
-    def get(self, job_id):
-        return self.do(records.get, job_id)
-
-    def claim(self, job_id, scheduler="one", lease_s=60):
-        return until(lambda: self.do(attempts.claim, job_id, scheduler, lease_s)).fence
-
-    def beat(self, fence, lines=()):
-        return self.do(attempts.heartbeat, fence, 60, RANKS, Progress(done=1, total=2, unit="rows"), lines)
-
-    def publish(self, fence, name="a", error=None):
-        outcome = Outcome({"from": name}, {name: Stored(key=name, size=1, sha256="0")}, error)
-        return self.do(attempts.publish, fence, outcome, Progress())
-
-    def heads(self, per_lane=10):
-        while self.do(queue.has_dependants_to_settle):
-            self.do(queue.settle_dependants)
-        return [job.id for job in self.do(queue.heads, per_lane)]
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path / 'a 100%?.db'}"
-    postgres = request.getfixturevalue("postgres")
-    return postgres.url(postgres.new_database())
-
-
-@pytest.fixture
-def store(url):
-    with closing(Database(url)) as database:
-        database.migrate()
-        yield Store(database)
-
-
-def at_once(url, count, action):
-    """Each call has its own connections, as separate replicas and schedulers do."""
-
-    def call(number):
-        with closing(Database(url)) as database:
-            return action(Store(database), number)
-
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(call, range(count)))
-
-
-@pytest.mark.filterwarnings("ignore:.*expression-based index")
-def test_the_migrations_give_the_schema_and_may_be_repeated(store):
-    job = store.add()
-    store.database.migrate()
-    assert store.get(job).state == "queued"
-    assert store.do(lambda connection: compare_metadata(MigrationContext.configure(connection), schema.metadata)) == []
 
 
 def test_a_job_goes_from_queued_to_succeeded(store):
@@ -120,7 +44,7 @@ def test_of_many_schedulers_one_gets_the_job(store, url):
 def test_a_stale_attempt_changes_nothing(store):
     job = store.add()
     stale = store.claim(job, "one", lease_s=-1)
-    assert store.do(attempts.recover, "two", []) == 1
+    assert store.do(attempts.recover, "two", []) == [job]
     fresh = store.claim(job, "two")
 
     def stale_writes():
@@ -128,7 +52,7 @@ def test_a_stale_attempt_changes_nothing(store):
             store.beat(stale, [(0, "stale\n")]),
             store.publish(stale, "stale"),
             store.do(attempts.requeue, stale, "fault"),
-            store.do(attempts.hand_back, stale),
+            store.do(attempts.hand_back, stale, "stopping"),
             store.do(attempts.close_log, stale, job, [(0, "stale\n")]),
         ]
 
@@ -152,7 +76,7 @@ def test_recovery_takes_only_abandoned_jobs(store):
 
 def test_faults_spend_attempts_and_drains_do_not(store):
     job = store.add(max_attempts=2)
-    assert store.do(attempts.hand_back, store.claim(job))
+    assert store.do(attempts.hand_back, store.claim(job), "stopping")
     for state in ("queued", "failed"):
         store.claim(job, lease_s=-1)
         store.do(attempts.recover, "other", [])
@@ -164,7 +88,7 @@ def test_faults_spend_attempts_and_drains_do_not(store):
 def test_a_deadline_runs_from_the_first_start_even_while_the_job_waits(store):
     overdue, unstarted, patient = store.add(timeout_s=0.01), store.add(timeout_s=0.01), store.add(timeout_s=99)
     for job in (overdue, patient):
-        store.do(attempts.hand_back, store.claim(job))
+        store.do(attempts.hand_back, store.claim(job), "stopping")
     assert until(lambda: store.do(attempts.fail_overdue)) == 1
     assert (store.get(overdue).error.code, store.heads()) == ("timeout", [unstarted, patient])
     assert 0 < store.do(attempts.claim, patient, "one", 60).seconds_left < 99
@@ -257,7 +181,12 @@ def test_only_an_ended_job_that_nobody_needs_is_deleted(store):
     assert set(store.do(deletions.pending)) == {parent, child}
     for job in (parent, child):
         store.do(deletions.forget, job)
-    assert not any(store.do(lambda c, t=table: c.execute(t.select()).all()) for table in schema.metadata.sorted_tables)
+    left = [
+        table.name
+        for table in schema.metadata.sorted_tables
+        if store.do(lambda c, t=table: c.execute(t.select()).all())
+    ]
+    assert sorted(left) == ["compatibility", "tallies"]
 
 
 def test_retention_clears_old_jobs_and_what_faults_left(store, moto, monkeypatch):

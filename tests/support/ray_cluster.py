@@ -78,7 +78,7 @@ class _Keeper:
         os.environ["RAY_TMPDIR"] = str(folder)
         os.environ["RES_OPTIONS"] = "attempts:0"  # or torch asks DNS for the name of 127.0.0.1
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
-        embedded.isolate(folder)
+        embedded.isolate(folder, dashboard=dashboard)
         os.environ["RAY_AUTH_TOKEN"] = Path(os.environ.pop("RAY_AUTH_TOKEN_PATH")).read_text()
 
         import ray.cluster_utils

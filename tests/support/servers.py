@@ -26,7 +26,7 @@ def free_port():
 
 
 @contextmanager
-def _running(command, is_ready, stop=signal.SIGKILL, **options):
+def running(command, is_ready, stop=signal.SIGKILL, **options):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as process:
         try:
             until(lambda: process.poll() is not None or is_ready())
@@ -66,7 +66,7 @@ class S3Server:
 @contextmanager
 def moto_server():
     server = S3Server(free_port())
-    with _running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(server.port)], server.is_ready):
+    with running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(server.port)], server.is_ready):
         yield server
 
 
@@ -77,7 +77,7 @@ def minio_server():
     environment = os.environ | {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, "MINIO_BROWSER": "off"}
     with tempfile.TemporaryDirectory() as folder:
         command = [program("minio"), "server", folder, "--address", f"127.0.0.1:{server.port}"]
-        with _running(command, server.is_ready, env=environment):
+        with running(command, server.is_ready, env=environment):
             yield server
 
 
@@ -110,7 +110,7 @@ def postgres_server():
         make = [initdb, "-D", "data", "-U", "muster", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run(make, check=True, stdout=subprocess.DEVNULL, **options)
         command = [initdb.with_name("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(server.port), "-k", folder]
-        with _running(command, server.is_ready, stop=signal.SIGQUIT, **options):
+        with running(command, server.is_ready, stop=signal.SIGQUIT, **options):
             yield server
 
 

@@ -1,7 +1,12 @@
+import io
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muster_workers.assignment import Assignment
+from muster_workers.gang.echo import Echo
 from muster_workers.gang.logs import LogReader
 from muster_workers.gang.seating import Whereabouts, seat
 from muster_workers.gang.vigil import Vigil, frozen_ranks
@@ -77,3 +82,19 @@ def test_the_slow_rank_is_the_one_that_never_waits():
     assert slow_ranks([[0.101, 0.001, 0.1], [0.11, 0.01, 0.11]]) == [1]
     assert slow_ranks([[0.101, 0.001, 0.1], [0.01, 0.01, 0.01]]) == []
     assert slow_ranks([[0.003, 0.001]]) == slow_ranks([[0.5]]) == []
+
+
+def test_rays_copy_of_a_log_has_whole_lines_with_their_job_and_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "the-nodes-own")
+    job = Assignment("abc", 2, "run", {}, "", "owner", None, secrets=["open-sesame"])
+    echo = Echo(str(tmp_path / "log"), job, 1, 2, output := io.StringIO(), "json")
+    (tmp_path / "log").write_text('100%s "the-nodes-own"\nopen-')
+    echo.catch_up()
+    with (tmp_path / "log").open("a") as log:
+        log.write("sesame")
+    echo.catch_up(last=True)
+    records = map(json.loads, output.getvalue().splitlines())
+    assert [(each["message"], each["job_id"], each["rank"]) for each in records] == [
+        ('100%s "***"', "abc", 1),
+        ("***", "abc", 1),
+    ]

@@ -27,6 +27,8 @@ class Assignment:
     earlier_jobs: list[str] = field(default_factory=list)
     """The jobs that this one is a retry of, newest first."""
     max_attempts: int = 1
+    secrets: list[str] = field(default_factory=list, repr=False)
+    """Those in `params`, for keeping them out of logs."""
 
 
 @dataclass(frozen=True)

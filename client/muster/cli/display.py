@@ -33,6 +33,8 @@ def print_job(job: JobInfo) -> None:
         "labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "retry of": job.retry_of,
         "ran for": _run_time(job),
+        "gang": job.gang,
+        "dashboard": job.dashboard_url,
     }
     if job.error:
         place = "" if job.error.rank is None else f" on rank {job.error.rank}"

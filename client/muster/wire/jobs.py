@@ -102,6 +102,10 @@ class JobInfo(Reply):
     waiting_reason: str | None
     progress: Progress
     ranks: list[RankInfo]
+    gang: str | None = None
+    """What the latest attempt's placement group is called in Ray. Its actors' names start the same."""
+    dashboard_url: str | None = None
+    """The page of its rank 0 in Ray's dashboard, which lasts as long as that Ray cluster."""
     result: dict[str, Any] | None
     error: JobError | None
     created_at: datetime

@@ -18,6 +18,7 @@ _LONGEST_PLAIN_VALUE = 15  # a longer one may be a signature under any name
 _SHORTEST_LITERAL = 6  # hiding every "1" or "true" would make a log useless
 _MAY_HOLD_SECRET = re.compile(r"[@?#;]|mst_")
 _AUTH_SCHEME = re.compile(r"(?i)^(basic|bearer|token) ")
+_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|SECRET_ACCESS_KEY|API_KEY)$")
 _MUSTER_TOKEN = re.compile(r"mst_[\w-]{43}")
 
 
@@ -59,6 +60,12 @@ def secrets_in(value: Any) -> Iterator[str]:
         for url in [whole[1]] if (whole := _WHOLE_URL.match(value)) else _URL.findall(value):
             _hide_in_url(url, found)
         yield from (*found, *map(unquote, found))
+
+
+def secrets_among(variables: Mapping[str, str]) -> list[str]:
+    """Of a process's environment."""
+    named = [value for name, value in variables.items() if _SECRET_VARIABLE.search(name)]
+    return [*named, *secrets_in(list(variables.values()))]
 
 
 class Redactor:

@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
@@ -14,11 +14,12 @@ from fastapi import Depends, FastAPI
 from ray import serve
 
 from muster_service import embedded
-from muster_service.api import access, auth, comparing, jobs, openapi, outputs, status, submitting, uploads
+from muster_service.api import access, auth, comparing, jobs, metrics, openapi, outputs, status, submitting, uploads
 from muster_service.api.backend import Backend
 from muster_service.api.link import SchedulerLink
 from muster_service.api.problems import handle_errors
 from muster_service.scheduler.actor import ON_THE_HEAD_NODE
+from muster_service.service_log import open_log
 from muster_service.settings import Deployment
 from muster_service.store.database import Database
 from muster_workers.storage import open_storage
@@ -55,14 +56,16 @@ def create_app(deployment: Deployment) -> FastAPI:
     include(access.for_admins, dependencies=[Depends(auth.admin_only)])
     include(access.for_anybody)
     app.include_router(status.probes)
+    app.include_router(metrics.router)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     return app
 
 
 class Api:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, prepare: Callable[[], Deployment]) -> None:
+        self._deployment = deployment = prepare()
         os.environ.update(deployment.environment)
-        self._deployment = deployment
+        open_log(deployment.settings)
         if sys.platform == "linux":
             # Or each thread that has carried a piece of a file keeps that much memory for good.
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
@@ -73,14 +76,15 @@ class Api:
         return create_app(self._deployment)
 
 
-def application(deployment: Deployment) -> Any:
+def application(prepare: Callable[[], Deployment], replicas: int = 1) -> Any:
+    """Each replica calls `prepare` as it starts."""
     as_deployment: Any = serve.deployment(
         name="api",
-        num_replicas=deployment.settings.replicas,
+        num_replicas=replicas,
         ray_actor_options=ON_THE_HEAD_NODE,
         max_ongoing_requests=10_000,  # long polls count, and at the default of 5 they would stall the API
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=1,
     )
-    return as_deployment(serve.ingress()(Api)).bind(deployment)
+    return as_deployment(serve.ingress()(Api)).bind(prepare)

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from muster.errors import Unavailable
 from muster.wire.cluster import WarmGang
-from muster_service.scheduler import actor
+from muster_service.scheduler import actor, driver
 from muster_service.settings import Deployment
 from muster_service.store import records
 from muster_service.store.database import Database, DatabaseUnavailable
@@ -22,6 +22,7 @@ from muster_workers.gang.packing import Node, Placement
 _log = logging.getLogger(__name__)
 
 _POLL_S = 0.5  # covers jobs that another cluster's scheduler ends
+_LISTEN_S = 5
 _NODES_FRESH_S = 1
 
 
@@ -67,23 +68,33 @@ class SchedulerLink:
 
     async def listen(self) -> None:
         """Keep a scheduler alive, and wake long polls. One query serves all of them, however many are open."""
+        await asyncio.gather(self._hear_endings(), self._poll())
+
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            await self._wake_waiters()
+
+    async def _hear_endings(self) -> None:
         seen = 0
         while True:
             try:
                 if self._scheduler is None:
-                    self._scheduler = await asyncio.to_thread(actor.find_or_start, self._deployment)
-                seen = await asyncio.wait_for(self._scheduler.next_ending.remote(seen, _POLL_S), 2 * _POLL_S)
+                    start = driver.find_or_start if self._deployment.from_serve_config else actor.find_or_start
+                    self._scheduler = await asyncio.to_thread(start, self._deployment)
+                seen = await asyncio.wait_for(self._scheduler.next_ending.remote(seen, _LISTEN_S), 2 * _LISTEN_S)
             except TimeoutError:
                 pass  # it is starting, or busy
             except Exception as error:
                 _log.warning("Starting another scheduler, after: %s", str(error).partition("\n")[0])
                 self._scheduler = None
                 await asyncio.sleep(_POLL_S)
-            with suppress(DatabaseUnavailable):
-                await self._wake_waiters()
+            await self._wake_waiters()
 
     async def _wake_waiters(self) -> None:
-        if job_ids := list(self._waiters):
+        if not (job_ids := list(self._waiters)):
+            return
+        with suppress(DatabaseUnavailable):
             states = await self._database.read(records.states, job_ids)
             for job_id in job_ids:
                 if job_id not in states or states[job_id].ended:

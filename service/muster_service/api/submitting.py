@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import replace
 from typing import Annotated
 
@@ -19,10 +20,13 @@ from muster_service.api.sizing import choose_resources
 from muster_service.store import caps, records, submissions
 from muster_service.store.errors import WrongState
 from muster_service.store.submissions import Idempotency, Submission, written
+from muster_workers import logbook
 from muster_workers.confinement import Confinement, OutOfBounds
 from muster_workers.gang.packing import misfit
 
 router = APIRouter()
+
+_log = logging.getLogger(__name__)
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255, pattern=NO_NUL)]
 
@@ -72,8 +76,9 @@ async def _submission(
             caller.require(Scope.CODE, "A job that runs a user's code")
         if confined:
             _check_paths(request.params, backend.settings.confinement(owner))
-        resources = choose_resources(request.params, request.resources, nodes, limits)
-        reason = misfit(resources, nodes) or submissions.IN_LINE
+        at_most = backend.settings.nodes_at_most()
+        resources = choose_resources(request.params, request.resources, at_most or nodes, limits)
+        reason = misfit(resources, nodes, at_most) or submissions.IN_LINE
         return Submission(request, written(request), resources, owner, confined, reason, [], _idempotency(key, body))
 
     # A large request takes seconds, which neither the event loop nor a transaction can spare.
@@ -92,6 +97,8 @@ def _check_paths(params: Params, confinement: Confinement) -> None:
 async def _queue(backend: Backend, submission: Submission, response: Response) -> JobInfo:
     job = await backend.database.write(submissions.add, submission)
     backend.scheduler.wake()
+    with logbook.about(job_id=job.id, kind=job.kind, owner=job.owner):
+        _log.info("Accepted, for %s", job.resources)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 

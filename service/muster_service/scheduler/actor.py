@@ -22,14 +22,19 @@ def find_or_start(deployment: Deployment) -> Any:
     # The API restarts it, not Ray: only an actor that is dead for good takes its placement groups with it.
     actor: Any = ray.remote(Scheduler)
     options = {"name": NAME, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
-    return actor.options(**options, **ON_THE_HEAD_NODE).remote(deployment)
+    return actor.options(**options, enable_task_events=False, **ON_THE_HEAD_NODE).remote(deployment)
+
+
+def find() -> Any:
+    """Raises `ValueError` if there is none."""
+    return ray.get_actor(NAME, NAMESPACE)
 
 
 def drain(drain_s: float) -> None:
     with suppress(ValueError, RayError):  # there is none, or it is dead; leases cover its jobs
-        ray.get(ray.get_actor(NAME, NAMESPACE).drain.remote(), timeout=drain_s + _DRAIN_MARGIN_S)
+        ray.get(find().drain.remote(drain_s), timeout=drain_s + _DRAIN_MARGIN_S)
 
 
 def kill() -> None:
     with suppress(ValueError, RayError):
-        ray.kill(ray.get_actor(NAME, NAMESPACE))
+        ray.kill(find())

@@ -37,24 +37,26 @@ _STARTING_HEARTBEAT_S = 0.2
 
 
 class Attempt:
-    def __init__(self, claim: Claim, gang: Gang, database: Database, settings: Settings, secrets: list[str]) -> None:
+    def __init__(
+        self, claim: Claim, title: str, gang: Gang, database: Database, settings: Settings, secrets: list[str]
+    ) -> None:
         self._claim = claim
         self._fence = claim.fence
         self._database = database
         self._settings = settings
-        self._supervisor = Supervisor(gang)
+        self._supervisor = Supervisor(gang, title)
         self._redact = Redactor(secrets)
         self._leaves_state = True
         """Whether the job may have changed its ranks' processes, as a user's code may."""
         self._writing_logs = asyncio.Lock()
 
-    async def run(self, drained: asyncio.Future[None]) -> None:
-        """Leaves the gang alive only if it is fit for another job."""
+    async def run(self, recall: asyncio.Future[str]) -> None:
+        """Leaves the gang alive only if it is fit for another job. `recall` gives a cause to hand the job back."""
         work = asyncio.create_task(self._work())
         # The lease must last until the job is published, however slow the storage is.
         lease = asyncio.create_task(self._keep_lease())
         try:
-            endings: list[asyncio.Future[Any]] = [work, lease, drained]
+            endings: list[asyncio.Future[Any]] = [work, lease, recall]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 await self._conclude(work.result())
@@ -65,15 +67,16 @@ class Attempt:
                 lease.result()
                 await self._leave_cancelled()
             else:
-                await self._close_log("The service is stopping")
-                await self._database.write(attempts.hand_back, self._fence)
+                await self._close_log(recall.result())
+                await _persist(partial(self._database.write, attempts.hand_back, self._fence, recall.result()))
+                _log.info("Handed back. %s", recall.result())
         finally:
             work.cancel()
             lease.cancel()
 
     async def _work(self) -> Outcome:
         try:
-            request = await asyncio.to_thread(self._read_request)
+            request, secrets = await asyncio.to_thread(self._read_request)
             sources = (
                 await _persist(lambda: self._database.read(attempts.sources, request)) if request.sources() else {}
             )
@@ -89,6 +92,7 @@ class Attempt:
                 sources=sources,
                 earlier_jobs=self._claim.earlier_jobs,
                 max_attempts=request.max_attempts,
+                secrets=secrets,
             )
             self._leaves_state = request.params.changes_its_ranks()
             advice = request.params.advice_on_memory()
@@ -99,13 +103,18 @@ class Attempt:
                 return Outcome(error=attempts.timed_out(request.timeout_s))
         except Exception as error:
             bug = as_job_error(error)
-            _log.error("Job %s hit a bug in Muster:\n%s", self._claim.job_id, self._redact(bug.traceback or ""))
+            _log.error("Hit a bug in Muster:\n%s", self._redact(bug.traceback or ""))
             return Outcome(error=bug)
 
-    def _read_request(self) -> JobRequest[Params]:
-        """Slow for a large one."""
-        self._redact.learn(islice(secrets_in(self._claim.request), _MOST_SECRETS))
-        return parse_job(self._claim.request)
+    def _read_request(self) -> tuple[JobRequest[Params], list[str]]:
+        """With its secrets. Slow for a large one."""
+        secrets = list(islice(secrets_in(self._claim.request), _MOST_SECRETS))
+        self._redact.learn(secrets)
+        return parse_job(self._claim.request), secrets
+
+    def _dashboard_url(self) -> str | None:
+        root, path = self._settings.dashboard_url, self._supervisor.dashboard_path
+        return f"{root.rstrip('/')}/{path}" if root and path else None
 
     async def _keep_lease(self) -> None:
         """Returns once the job is no longer this attempt's. An unreachable database does not stop the work."""
@@ -114,7 +123,7 @@ class Attempt:
             await asyncio.sleep(pause_s)
             async with self._writing_logs:
                 lines, ranks = self._unstored_lines(), supervisor.ranks
-                news = (self._settings.lease_s, ranks, supervisor.progress(), lines)
+                news = (self._settings.lease_s, ranks, supervisor.progress(), lines, self._dashboard_url())
                 try:
                     if not await self._database.write(attempts.heartbeat, self._fence, *news):
                         return
@@ -133,6 +142,7 @@ class Attempt:
             return
         if error and error.code == ErrorCode.WORKER_LOST and self._claim.attempts_left > 1:
             await _persist(partial(self._database.write, attempts.requeue, self._fence, error.message))
+            _log.warning("Queued again. %s", error.message)
             return
         own: Artifacts = {}
         try:
@@ -140,12 +150,16 @@ class Attempt:
         except StorageFailed as failure:
             error = error or as_job_error(failure)
         final = Outcome(outcome.result, outcome.artifacts | own, error)
-        if not await _persist(
-            partial(self._database.write, attempts.publish, self._fence, final, self._supervisor.progress())
-        ):
+        news = (final, self._supervisor.progress(), self._dashboard_url())
+        if not await _persist(partial(self._database.write, attempts.publish, self._fence, *news)):
             await self._leave_cancelled()
+        elif error:
+            _log.warning("Failed with %s: %s", error.code, error.message)
+        else:
+            _log.info("Succeeded")
 
     async def _leave_cancelled(self) -> None:
+        _log.info("Stopped, since the job was cancelled or its lease ran out")
         log = await self._close_log("The job was cancelled, or its lease ran out")
         if log is not None:
             await self._database.write(attempts.attach_to_cancelled, self._fence, await self._save(Outcome(), log))

@@ -30,8 +30,9 @@ class Policy:
     After that, the room that it needs is held for it as it comes free.
     """
 
-    def __init__(self, overtake_s: float) -> None:
+    def __init__(self, overtake_s: float, nodes_at_most: Sequence[Node] = ()) -> None:
         self._overtake_s = overtake_s
+        self._nodes_at_most = nodes_at_most
         self._overtaken_at: dict[str, float] = {}
 
     def decide(
@@ -74,7 +75,7 @@ class Policy:
                     held.setdefault(job.shape, (job, _wherever_it_could_run(job.shape, nodes, capacity)))
             else:
                 taken = f"waiting for other work on the Ray cluster to free room for {job.shape}"
-                decision.reasons[job.id] = misfit(job.shape, nodes) or taken
+                decision.reasons[job.id] = misfit(job.shape, nodes, self._nodes_at_most) or taken
                 decision.unmet[job.id] = job.shape
         return decision
 

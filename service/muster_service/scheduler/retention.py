@@ -8,8 +8,8 @@ import logging
 from contextlib import suppress
 
 from muster_service.settings import Settings
-from muster_service.store import deletions, records, uploads
-from muster_service.store.database import Database
+from muster_service.store import clusters, deletions, records, tallies, uploads
+from muster_service.store.database import Database, DatabaseUnavailable
 from muster_service.store.errors import Absent, NoSuchJob, WrongState
 from muster_workers.storage import Storage, layout, open_storage
 from muster_workers.storage.uploads import Pieces
@@ -17,6 +17,7 @@ from muster_workers.storage.uploads import Pieces
 _log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_S = 3600
+_FOLD_EVERY_S = 60
 # An abandoned attempt may go on writing for a while after its job is deleted.
 _LATE_WRITES_S = 600
 
@@ -29,6 +30,14 @@ async def keep_sweeping(database: Database, settings: Settings) -> None:
         except Exception:
             _log.exception("The sweep of the store failed, and will be tried again")
         await asyncio.sleep(min(max(retention_s / 4, 1), _LONGEST_PAUSE_S) if retention_s else _LONGEST_PAUSE_S)
+
+
+async def keep_folding(database: Database) -> None:
+    while True:
+        await asyncio.sleep(_FOLD_EVERY_S)
+        with suppress(DatabaseUnavailable):
+            await database.write(tallies.fold)
+            await database.write(clusters.forget_old)
 
 
 async def sweep(database: Database, storage: Storage, retention_s: float | None) -> None:

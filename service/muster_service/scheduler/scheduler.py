@@ -9,11 +9,14 @@ from contextlib import suppress
 from muster.wire.cluster import WarmGang
 from muster_service.scheduler import retention
 from muster_service.scheduler.attempt import Attempt
+from muster_service.scheduler.membership import Membership
 from muster_service.scheduler.policy import Policy
 from muster_service.scheduler.survey import Survey
+from muster_service.service_log import open_log
 from muster_service.settings import Deployment
 from muster_service.store import attempts, caps, queue
 from muster_service.store.database import Database, DatabaseUnavailable
+from muster_workers import logbook
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.packing import Node, Placement
 from muster_workers.gang.pool import WarmPool
@@ -22,7 +25,7 @@ from muster_workers.gang.rank_actor import RankSettings
 _log = logging.getLogger(__name__)
 
 _POLL_S = 0.25  # only a fallback: the API and ending jobs wake the loop
-_CHORES_S = 1
+_CHORES_S = 1  # and the fallback while no job waits
 _HEADS_PER_LANE = 32
 _HAND_BACK_S = 15
 
@@ -34,10 +37,13 @@ class Scheduler:
         os.environ.update(deployment.environment)
         self._name = deployment.cluster_name
         self._settings = settings = deployment.settings
-        self._rank_settings = RankSettings(deployment.environment, int(settings.model_cache_gb * 1e9))
+        open_log(settings)
+        cache_bytes = int(settings.model_cache_gb * 1e9)
+        self._rank_settings = RankSettings(deployment.environment, cache_bytes, settings.log_format)
         self._database = Database(settings.database.get_secret_value())
         self._secrets = deployment.secrets()
-        self._policy = Policy(settings.overtake_s)
+        self._membership = Membership(deployment, self._database)
+        self._policy = Policy(settings.overtake_s, settings.nodes_at_most())
         self._survey = Survey()
         self._pool = WarmPool(settings.warm_idle_s)
         self._running: dict[str, Gang] = {}
@@ -47,8 +53,9 @@ class Scheduler:
         self._woken = asyncio.Event()
         self._endings = 0
         self._news = asyncio.Event()
-        self._drained: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._loops = list(map(asyncio.create_task, [self._loop(), retention.keep_sweeping(self._database, settings)]))
+        self._recall: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        loops = self._loop(), retention.keep_sweeping(self._database, settings), retention.keep_folding(self._database)
+        self._loops = list(map(asyncio.create_task, loops))
 
     async def wake(self) -> None:
         self._woken.set()
@@ -74,25 +81,32 @@ class Scheduler:
         warm = [WarmGang(resources=gang.placement.shape, idle_s=idle) for gang, idle in self._pool.idle_s().items()]
         return self._survey.nodes, [gang.placement for gang in self._running.values() if gang.reserved], warm
 
-    async def drain(self) -> None:
-        """Start nothing more, give running jobs a moment to end, and hand the rest back to the queue."""
+    async def drain(self, wait_s: float) -> None:
+        """Start nothing more, give running jobs `wait_s` to end, and hand the rest back to the queue."""
         for loop in self._loops:
             loop.cancel()
         self._survey.demand({})
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=self._settings.drain_s)
-        if not self._drained.done():
-            self._drained.set_result(None)
+            await asyncio.wait(self._tasks, timeout=wait_s)
+        self._hand_back("The service is stopping")
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_HAND_BACK_S)
-        self._pool.release_stale(live_nodes=set())
+        self._pool.release_all()
+        with suppress(DatabaseUnavailable):
+            await self._membership.leave()
+
+    def _hand_back(self, cause: str) -> None:
+        """Recall every attempt that has been launched so far."""
+        self._recall.set_result(cause)
+        self._recall = asyncio.get_running_loop().create_future()
 
     async def _loop(self) -> None:
         trouble = None
         while True:
             self._woken.clear()
+            pause_s = _POLL_S
             try:
-                await self._step()
+                pause_s = _POLL_S if await self._step() else _CHORES_S
                 trouble = None
             except Exception as error:
                 if trouble != str(error):
@@ -100,10 +114,11 @@ class Scheduler:
                 trouble = str(error)
                 await asyncio.sleep(_POLL_S)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_S):
+                async with asyncio.timeout(pause_s):
                     await self._woken.wait()
 
-    async def _step(self) -> None:
+    async def _step(self) -> bool:
+        """Gives whether any job was waiting."""
         with_chores = time.monotonic() >= self._chores_due
         if with_chores:
             await self._do_chores()
@@ -112,7 +127,8 @@ class Scheduler:
             await self.announce()
         # A job that we are about to claim, or have only just ended, may still read as queued.
         ours = set(self._running)
-        waiting = [job for job in await self._database.read(queue.heads, _HEADS_PER_LANE) if job.id not in ours]
+        heads = [] if self._membership.is_superseded else await self._database.read(queue.heads, _HEADS_PER_LANE)
+        waiting = [job for job in heads if job.id not in ours]
         launched = {job_id: (self._owners[job_id], gang.placement.shape) for job_id, gang in self._running.items()}
         allowances = await self._database.read(caps.allowances, launched) if waiting else {}
         alive = [gang for gang in self._running.values() if not gang.killed]
@@ -134,10 +150,11 @@ class Scheduler:
             if job.id in decision.warm_starts:
                 self._launch(job, self._pool.take(decision.warm_starts[job.id]))
             elif job.id in decision.cold_starts:
-                self._launch(job, Gang(decision.cold_starts[job.id], self._rank_settings))
+                self._launch(job, Gang(decision.cold_starts[job.id], self._rank_settings, job.title))
         known = {job.id: job.waiting_reason for job in waiting}
         if changed := {job_id: reason for job_id, reason in decision.reasons.items() if reason != known[job_id]}:
             await self._database.write(queue.explain, changed)
+        return bool(waiting)
 
     async def _do_chores(self) -> None:
         self._chores_due = time.monotonic() + _CHORES_S
@@ -147,7 +164,16 @@ class Scheduler:
         for gang in self._running.values():
             if gang.reserved and not gang.members and not live_nodes.issuperset(gang.placement.nodes):
                 gang.kill()  # its actors would wait for that node for ever
+        busy = [gang.placement for gang in self._running.values() if gang.reserved]
+        await self._membership.refresh(self._survey.nodes, busy, [gang.placement for gang in self._pool.idle_s()])
+        if self._membership.is_superseded:
+            self._pool.release_all()  # so that its nodes can go, and make room for the newer cluster's
+        if self._membership.must_hand_over:
+            self._hand_back("A newer cluster takes over")
         recovered = await self._database.write(attempts.recover, self._name, list(self._running))
+        for job_id in recovered:
+            with logbook.about(job_id=job_id):
+                _log.warning("Recovered from a scheduler or cluster that was lost")
         if await self._database.write(attempts.fail_overdue) or recovered:
             await self.announce()
 
@@ -156,22 +182,28 @@ class Scheduler:
 
     def _launch(self, job: queue.Queued, gang: Gang) -> None:
         self._running[job.id], self._owners[job.id] = gang, job.owner
-        task = asyncio.create_task(self._run(job.id, gang))
+        with logbook.about(job_id=job.id, owner=job.owner):
+            task = asyncio.create_task(self._run(job, gang, self._recall))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _run(self, job_id: str, gang: Gang) -> None:
+    async def _run(self, job: queue.Queued, gang: Gang, recall: asyncio.Future[str]) -> None:
         """The job is claimed only once its whole gang has room, so waiting for room costs no attempt."""
+        warm, lease_s = bool(gang.members), self._settings.lease_s
         try:
-            if not await gang.get_ready():
+            if not await gang.get_ready() or recall.done():
                 gang.kill()
-            elif claim := await self._database.write(attempts.claim, job_id, self._name, self._settings.lease_s):
-                await Attempt(claim, gang, self._database, self._settings, self._secrets).run(self._drained)
+            elif claim := await self._database.write(
+                attempts.claim, job.id, self._name, lease_s, gang=gang.name, warm=warm
+            ):
+                with logbook.about(kind=claim.request["kind"], attempt=claim.fence.attempt):
+                    _log.info("Starting on %s, which is %s", gang.id, "warm" if warm else "new")
+                    await Attempt(claim, job.title, gang, self._database, self._settings, self._secrets).run(recall)
         except Exception:
-            _log.exception("The attempt at job %s broke off", job_id)  # `recover` will requeue it
+            _log.exception("The attempt broke off")  # `recover` will requeue it
             gang.kill()
         finally:
-            del self._running[job_id], self._owners[job_id]
+            del self._running[job.id], self._owners[job.id]
             if gang.reserved and gang.members:
                 self._pool.keep(gang)
             else:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from muster.wire.base import Params
 from muster.wire.jobs import ErrorCode, JobError, Progress, RankInfo, State
 from muster.wire.requests import JobRequest
-from muster_service.store import caps, records
+from muster_service.store import caps, queue, records, tallies
 from muster_service.store.database import Now
 from muster_service.store.schema import ACTIVE, artifacts, jobs, logs, requests
 from muster_workers.assignment import Artifacts, Outcome
@@ -48,7 +48,9 @@ class Claim:
     """Until the job's deadline, if it has one."""
 
 
-def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float) -> Claim | None:
+def claim(
+    connection: sa.Connection, job_id: str, scheduler: str, lease_s: float, *, gang: str = "", warm: bool = False
+) -> Claim | None:
     """Begin a new attempt, unless the job has left the queue or its owner has reached a cap."""
     if not caps.admits(connection, job_id):
         return None
@@ -61,15 +63,16 @@ def claim(connection: sa.Connection, job_id: str, scheduler: str, lease_s: float
             scheduler=scheduler,
             lease_until=Now() + lease_s,
             waiting_reason=None,
+            gang=gang,
+            dashboard_url=None,
             started_at=sa.func.coalesce(jobs.c.started_at, Now()),
             deadline=sa.func.coalesce(jobs.c.deadline, Now() + jobs.c.timeout_s),
         )
-        .returning(
-            jobs.c.seq, jobs.c.owner, jobs.c.attempt, jobs.c.attempts_left, (jobs.c.deadline - Now()).label("left_s")
-        )
+        .returning(jobs, (jobs.c.deadline - Now()).label("left_s"), queue.WAITED_S.label("waited_s"))
     ).first()
     if job is None:
         return None
+    tallies.count_attempt(connection, job.kind, job.waited_s, warm=warm)
     stored = connection.execute(records.REQUESTS_AS_SENT.where(requests.c.job == job.seq)).one()
     fence = Fence(job.seq, job.attempt)
     return Claim(
@@ -89,14 +92,15 @@ def heartbeat(
     ranks: Sequence[RankInfo],
     progress: Progress,
     lines: Lines,
+    dashboard_url: str | None = None,
 ) -> bool:
     """Renew the lease and record the news. False means that the job is no longer this attempt's."""
-    news: dict[str, Any] = {"lease_until": Now() + lease_s}
+    news: dict[str, Any] = {"lease_until": Now() + lease_s, "dashboard_url": dashboard_url}
     if ranks:
         news |= {"state": State.RUNNING, "ranks": [rank.model_dump() for rank in ranks]}
     if progress.total is not None:
         news["progress"] = progress.model_dump()
-    if not _changed(connection, fence.holds, news):
+    if not connection.execute(jobs.update().where(fence.holds).values(news)).rowcount:
         return False
     _insert_logs(connection, fence, lines)
     return True
@@ -111,15 +115,19 @@ def close_log(connection: sa.Connection, fence: Fence, job_id: str, lines: Lines
     return records.log_page(connection, job_id).text
 
 
-def publish(connection: sa.Connection, fence: Fence, outcome: Outcome, progress: Progress) -> bool:
+def publish(
+    connection: sa.Connection, fence: Fence, outcome: Outcome, progress: Progress, dashboard_url: str | None = None
+) -> bool:
     """End the job with its result, error and artifacts, all at once."""
+    state = State.FAILED if outcome.error else State.SUCCEEDED
+    artifact_bytes = sum(stored.size for stored in outcome.artifacts.values())
     ending = {
-        "state": State.FAILED if outcome.error else State.SUCCEEDED,
+        "dashboard_url": dashboard_url,
         "result": outcome.result,
         "error": outcome.error and outcome.error.model_dump(),
         "progress": progress.model_dump(),
     }
-    if not _changed(connection, fence.holds, ending | records.ENDING):
+    if not records.end(connection, fence.holds, state, artifact_bytes, **ending):
         return False
     _insert_artifacts(connection, fence, outcome.artifacts)
     return True
@@ -140,16 +148,16 @@ def requeue(connection: sa.Connection, fence: Fence, fault: str) -> bool:
         "not_before": Now() + pause_s,
         "waiting_reason": f"pausing before attempt {fence.attempt + 1}. {fault}",
     }
-    return _changed(connection, fence.holds, _BACK_IN_QUEUE | again)
+    return _interrupt(connection, fence, again, lost=True)
 
 
-def hand_back(connection: sa.Connection, fence: Fence) -> bool:
-    """Queue the job again at no cost, because the service is stopping."""
-    reason = {"waiting_reason": "the service stopped; the job resumes when it is back"}
-    return _changed(connection, fence.holds, _BACK_IN_QUEUE | reason)
+def hand_back(connection: sa.Connection, fence: Fence, cause: str) -> bool:
+    """Queue the job again at no cost, because its cluster is stopping or making way."""
+    again = {"not_before": Now(), "waiting_reason": f"waiting to resume. {cause}"}
+    return _interrupt(connection, fence, again, lost=False)
 
 
-def recover(connection: sa.Connection, scheduler: str, running_here: Collection[str]) -> int:
+def recover(connection: sa.Connection, scheduler: str, running_here: Collection[str]) -> list[str]:
     """Requeue or fail the jobs that nobody runs: their lease has expired, or names us and we do not."""
     abandoned = (jobs.c.lease_until < Now()) | (jobs.c.scheduler == scheduler)
     query = sa.select(jobs).where(jobs.c.state.in_(ACTIVE), abandoned, jobs.c.id.not_in(running_here))
@@ -162,7 +170,7 @@ def recover(connection: sa.Connection, scheduler: str, running_here: Collection[
         else:
             error = JobError(code=ErrorCode.WORKER_LOST, message=f"{fault}, and no attempt is left")
             publish(connection, fence, Outcome(error=error), Progress(**job.progress or {}))
-    return len(rows)
+    return [job.id for job in rows]
 
 
 def fail_overdue(connection: sa.Connection) -> int:
@@ -170,10 +178,11 @@ def fail_overdue(connection: sa.Connection) -> int:
     # Found by deadline alone, which few jobs have; by state, the whole queue would be read.
     rows = connection.execute(sa.select(jobs).where(jobs.c.deadline.between(0, Now()))).all()
     return sum(
-        _changed(
+        records.end(
             connection,
             (jobs.c.seq == job.seq) & (jobs.c.state == State.QUEUED),
-            {"state": State.FAILED, "error": timed_out(job.timeout_s).model_dump(), **records.ENDING},
+            State.FAILED,
+            error=timed_out(job.timeout_s).model_dump(),
         )
         for job in rows
     )
@@ -183,8 +192,11 @@ def timed_out(timeout_s: float | None) -> JobError:
     return JobError(code=ErrorCode.TIMEOUT, message=f"The job did not end within {timeout_s:g} s (`timeout_s`)")
 
 
-def _changed(connection: sa.Connection, where: sa.ColumnElement[bool], values: dict[str, Any]) -> bool:
-    return connection.execute(jobs.update().where(where).values(values)).rowcount == 1
+def _interrupt(connection: sa.Connection, fence: Fence, values: dict[str, Any], *, lost: bool) -> bool:
+    queued = jobs.update().where(fence.holds).values(_BACK_IN_QUEUE | values)
+    if kind := connection.scalar(queued.returning(jobs.c.kind)):
+        tallies.count_interruption(connection, kind, lost=lost)
+    return kind is not None
 
 
 def _insert_logs(connection: sa.Connection, fence: Fence, lines: Lines) -> None:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
@@ -22,7 +21,6 @@ T = TypeVar("T")
 
 _CONNECTIONS = 8
 _PATIENCE_S = 5
-_MIGRATION_LOCK = int.from_bytes(b"muster")
 
 
 class DatabaseUnavailable(MusterError):
@@ -46,10 +44,15 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"
 
 
+def insert_for(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+    """An INSERT that takes ON CONFLICT."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
 def upsert(connection: sa.Connection, table: sa.Table, row: dict[str, Any]) -> sa.Insert:
     """Inserts the row, or replaces the one with its primary key."""
-    insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
-    return insert.values(row).on_conflict_do_update(index_elements=list(table.primary_key), set_=row)
+    insert = insert_for(connection, table).values(row)
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=row)
 
 
 class Database:
@@ -82,19 +85,6 @@ class Database:
         except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
             cause = str(getattr(error, "orig", None) or error).strip().splitlines()[0]
             raise DatabaseUnavailable(f"The database is unavailable: {cause}") from error
-
-    def migrate(self) -> None:
-        """Bring the schema up to date. Safe while other services use the database, or do the same."""
-        from alembic import command  # slow to import, and needed only at start-up
-        from alembic.config import Config
-
-        config = Config()
-        config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-        with self.transaction() as connection:
-            if not self._is_sqlite:
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
 
     async def _run(self, operation: Callable[[sa.Connection], T], *, writes: bool) -> T:
         def in_transaction() -> T:

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from muster.wire.jobs import ErrorCode, JobError, Resources, State
+from muster_service.store import records
 from muster_service.store.database import Now
-from muster_service.store.records import ENDING
 from muster_service.store.schema import dependencies, jobs
 from muster_service.store.submissions import IN_LINE
 
 _READY = (jobs.c.state == State.QUEUED) & (jobs.c.blocked == sa.false())
 _BLOCKED = (jobs.c.state == State.QUEUED) & (jobs.c.blocked == sa.true())
+
+WAITED_S = Now() - sa.case((jobs.c.not_before > jobs.c.created_at, jobs.c.not_before), else_=jobs.c.created_at)
+"""Since a queued job became ready."""
 
 _parent = jobs.alias("parent")
 _PARENTS = (
@@ -30,7 +33,7 @@ _IN_SHAPE = jobs.c.shape == sa.bindparam("shape")
 _NEXT_OWNER = sa.select(*_LANE).where(_READY, _IN_SHAPE, jobs.c.owner > sa.bindparam("owner")).order_by(*_LANE).limit(1)
 _NEXT_SHAPE = sa.select(*_LANE).where(_READY, jobs.c.shape > sa.bindparam("shape")).order_by(*_LANE).limit(1)
 _FIRST_IN_LANE = (
-    sa.select(jobs.c.id, jobs.c.seq, jobs.c.priority, jobs.c.waiting_reason)
+    sa.select(jobs.c.id, jobs.c.seq, jobs.c.priority, jobs.c.kind, jobs.c.name, jobs.c.waiting_reason)
     .where(_READY, _IN_SHAPE, jobs.c.owner == sa.bindparam("owner"), jobs.c.not_before <= Now())
     .order_by(jobs.c.priority.desc(), jobs.c.seq)
     .limit(sa.bindparam("most"))
@@ -44,6 +47,7 @@ class Queued:
     shape: Resources
     owner: str
     waiting_reason: str | None = None
+    title: str = ""
 
 
 def heads(connection: sa.Connection, per_lane: int) -> list[Queued]:
@@ -57,9 +61,23 @@ def heads(connection: sa.Connection, per_lane: int) -> list[Queued]:
     while lane:
         shape, here = Resources.model_validate_json(lane.shape), lane._asdict()
         rows = connection.execute(_FIRST_IN_LANE, here | {"most": per_lane})
-        found += [((-row.priority, row.seq), Queued(row.id, shape, lane.owner, row.waiting_reason)) for row in rows]
+        for row in rows:
+            job = Queued(row.id, shape, lane.owner, row.waiting_reason, title_of(row.kind, row.id, row.name))
+            found.append(((-row.priority, row.seq), job))
         lane = connection.execute(_NEXT_OWNER, here).first() or connection.execute(_NEXT_SHAPE, here).first()
     return [job for _, job in sorted(found, key=lambda pair: pair[0])]
+
+
+def title_of(kind: str, job_id: str, name: str | None) -> str:
+    """What the job is called in Ray."""
+    return f"{kind} {job_id}" + (f" ({name})" if name else "")
+
+
+def depth(connection: sa.Connection) -> tuple[int, float]:
+    """How many jobs wait only for their turn or for room, and the longest that one has done so."""
+    query = sa.select(sa.func.count(), sa.func.max(WAITED_S)).where(_READY, jobs.c.not_before <= Now())
+    count, longest_s = connection.execute(query).one()
+    return count, longest_s or 0
 
 
 def explain(connection: sa.Connection, reasons: Mapping[str, str]) -> None:
@@ -73,12 +91,11 @@ def has_dependants_to_settle(connection: sa.Connection) -> bool:
 
 def settle_dependants(connection: sa.Connection) -> None:
     """Free the jobs whose parents have all succeeded, and fail those with a parent that never will."""
-    connection.execute(jobs.update().where(_FREED).values(blocked=False, waiting_reason=IN_LINE))
+    connection.execute(jobs.update().where(_FREED).values(blocked=False, not_before=Now(), waiting_reason=IN_LINE))
     for seq in connection.scalars(sa.select(jobs.c.seq).where(_DOOMED).order_by(jobs.c.seq).limit(200)).all():
         culprit = _PARENTS.where(_UNSUCCESSFUL, jobs.c.seq == seq).correlate(None)
         parent = connection.execute(culprit.order_by(_parent.c.finished_at)).first()
         if parent is not None:
             ending = f"failed: {parent.error['message']:.1000}" if parent.error else "was cancelled"
             error = JobError(code=ErrorCode.DEPENDENCY_FAILED, message=f"It needs job {parent.id}, which {ending}")
-            failed = jobs.update().values(state=State.FAILED, error=error.model_dump(), **ENDING)
-            connection.execute(failed.where(jobs.c.seq == seq, _BLOCKED))
+            records.end(connection, (jobs.c.seq == seq) & _BLOCKED, State.FAILED, error=error.model_dump())

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from muster.wire.jobs import JobInfo, JobPage, Resources, State
-from muster_service.store import schema
+from muster.wire.jobs import JobInfo, JobPage, Progress, Resources, State
+from muster_service.store import schema, tallies
 from muster_service.store.database import Now
 from muster_service.store.errors import NoSuchJob
 from muster_service.store.schema import UNENDED, artifacts, jobs, logs, requests
@@ -32,8 +32,7 @@ _LISTED_JOBS = sa.select(
     jobs, _SMALL_REQUEST.label("request"), requests.c.request_bytes, requests.c.earlier_jobs
 ).join_from(jobs, requests)
 
-ENDING = {"finished_at": Now(), **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"])}
-"""What every change to a final state also sets."""
+_ENDING = {"finished_at": Now(), **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"])}
 
 
 class LogPage(NamedTuple):
@@ -120,10 +119,32 @@ def count(connection: sa.Connection, wanted: Sequence[State]) -> int:
     return connection.execute(sa.select(sa.func.count()).where(jobs.c.state.in_(wanted))).scalar_one()
 
 
+def count_unended(connection: sa.Connection) -> dict[tuple[str, str], int]:
+    """By kind and state."""
+    key = (jobs.c.kind, jobs.c.state)
+    rows = connection.execute(sa.select(*key, sa.func.count()).where(jobs.c.state.in_(UNENDED)).group_by(*key))
+    return {(kind, state): number for kind, state, number in rows}
+
+
+def progress_of_running(connection: sa.Connection) -> list[tuple[str, Progress]]:
+    """With each job's kind."""
+    rows = connection.execute(sa.select(jobs.c.kind, jobs.c.progress).where(jobs.c.state == State.RUNNING))
+    return [(kind, Progress(**progress or {})) for kind, progress in rows]
+
+
+def end(
+    connection: sa.Connection, where: sa.ColumnElement[bool], state: State, artifact_bytes: int = 0, **values: Any
+) -> bool:
+    """The one way into a final state. False if no job matches."""
+    ending = jobs.update().where(where).values(state=state, **values, **_ENDING)
+    if job := connection.execute(ending.returning(jobs)).mappings().first():
+        tallies.count_ending(connection, job, artifact_bytes)
+    return job is not None
+
+
 def cancel(connection: sa.Connection, job_id: str) -> JobInfo:
     """A running attempt finds out at its next heartbeat, which no longer passes the fence."""
-    unended = (jobs.c.id == job_id) & jobs.c.state.in_(UNENDED)
-    connection.execute(jobs.update().where(unended).values(state=State.CANCELLED, **ENDING))
+    end(connection, (jobs.c.id == job_id) & jobs.c.state.in_(UNENDED), State.CANCELLED)
     return get(connection, job_id)
 
 

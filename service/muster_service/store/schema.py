@@ -36,11 +36,12 @@ jobs = Table(
     Column("id", Text, nullable=False, unique=True),
     Column("owner", Text, nullable=False),
     Column("kind", Text, nullable=False),
+    Column("name", Text),
     Column("state", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("shape", Text, nullable=False),  # `Resources` as JSON; equal shapes are equal texts
     Column("blocked", Boolean, nullable=False),  # by a parent that has not succeeded yet
-    Column("not_before", Double, nullable=False),
+    Column("not_before", Double, nullable=False),  # also since when it has been ready, if not from the start
     Column("attempt", Integer, nullable=False),  # the fencing token; 0 until first claimed
     Column("attempts_left", Integer, nullable=False),  # a drain raises `attempt`, and spends none of these
     Column("scheduler", Text),
@@ -50,6 +51,8 @@ jobs = Table(
     Column("waiting_reason", Text),
     Column("progress", _Json),
     Column("ranks", _Json),
+    Column("gang", Text),
+    Column("dashboard_url", Text),
     Column("result", _Json),
     Column("error", _Json),
     Column("created_at", Double, nullable=False),
@@ -159,3 +162,27 @@ uploads = Table(
 )
 
 job_uploads = Table("job_uploads", metadata, _job_column(), Column("sha256", Text, primary_key=True))
+
+clusters = Table(
+    "clusters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("installation", Text),
+    Column("drain_s", Double, nullable=False),
+    Column("first_seen", Double, nullable=False),
+    Column("alive_until", Double, nullable=False),
+    Column("usage", _Json),
+)
+
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("seq", _Number, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("label", Text, nullable=False),
+    Column("amount", Double, nullable=False),
+)
+
+# The oldest revision whose release can still use this database. A migration that only adds leaves it alone.
+compatibility = Table("compatibility", metadata, Column("oldest_revision", Text, primary_key=True))

@@ -123,6 +123,7 @@ def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
         "id": new_id(),
         "owner": submission.owner,
         "kind": submission.request.kind,
+        "name": submission.written["request"]["name"],
         "state": State.QUEUED,
         "priority": submission.request.priority,
         "shape": submission.resources.model_dump_json(),

@@ -28,8 +28,10 @@ class Member(NamedTuple):
 class Gang:
     """Its actors and its reservation die with the process that made it."""
 
-    def __init__(self, placement: Placement, settings: RankSettings) -> None:
-        self.name = f"muster-gang-{uuid.uuid4().hex[:8]}"
+    def __init__(self, placement: Placement, settings: RankSettings, first_job: str) -> None:
+        # Ray cannot rename either. Later jobs on a warm gang show in its tasks, which name both job and gang.
+        self.id = f"gang-{uuid.uuid4().hex[:8]}"
+        self.name = f"{self.id} for {first_job}"
         self.placement = placement
         self.reserved = False
         self.killed = False
@@ -62,7 +64,8 @@ class Gang:
         need = Amount.per_worker(self.placement.shape)
         self._actors = [
             _Rank.options(
-                name=f"{self.name}-{bundle}",
+                name=f"{self.name} #{bundle}",
+                enable_task_events=False,  # or pulses would crowd jobs out of the dashboard
                 max_concurrency=2,
                 num_cpus=need.cpus,
                 num_gpus=need.gpus,

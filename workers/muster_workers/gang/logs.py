@@ -13,14 +13,14 @@ class Capture:
     """Redirects by descriptor, which catches C++ and child processes too."""
 
     def __init__(self, path: str) -> None:
-        _flush()
+        flush()
         self._saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
         with Path(path).open("ab") as file:
             for descriptor in self._saved:
                 os.dup2(file.fileno(), descriptor)
 
     def close(self) -> None:
-        _flush()
+        flush()
         for descriptor, saved in self._saved.items():
             os.dup2(saved, descriptor)
             os.close(saved)
@@ -72,6 +72,6 @@ def take_logs(wanted: list[tuple[str, int, int]]) -> list[bytes]:
     return rests
 
 
-def _flush() -> None:
+def flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()

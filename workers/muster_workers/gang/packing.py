@@ -124,10 +124,13 @@ def most_workers(shape: Resources, nodes: Sequence[Node]) -> int:
     return sum(node.total.holds(Amount.per_worker(shape)) for node in nodes if node.suits(shape))
 
 
-def misfit(shape: Resources, nodes: Sequence[Node]) -> str | None:
-    """Why the cluster as it is can never run this shape, if it cannot."""
+def misfit(shape: Resources, nodes: Sequence[Node], at_most: Sequence[Node] = ()) -> str | None:
+    """Why the cluster as it is cannot run this shape, if it cannot. `at_most` is what it can grow to."""
     if most_workers(shape, nodes) >= shape.workers:
         return None
+    if most_workers(shape, at_most) >= shape.workers:
+        return f"waiting for the autoscaler to add nodes for {shape}"
+    nodes, cluster = (at_most, "this cluster at its largest") if at_most else (nodes, "this cluster")
     suitable = [node.total for node in nodes if node.suits(shape)]
     if not suitable:
         types = sorted({node.accelerator_type for node in nodes if node.accelerator_type})
@@ -136,4 +139,4 @@ def misfit(shape: Resources, nodes: Sequence[Node]) -> str | None:
         total = sum(suitable, Amount())
         has = f"its {len(suitable)} suitable node(s) have {total.cpus:g} CPU and {total.gpus} GPU"
         has += f" and {total.memory_gb:.1f} GB of memory" if shape.memory_gb_per_worker else ""
-    return f"{shape} cannot fit on this cluster: {has}; waiting for it to grow"
+    return f"{shape} cannot fit on {cluster}: {has}; waiting for it to grow"

@@ -26,3 +26,6 @@ class WarmPool:
         for gang, idle_s in self.idle_s().items():
             if idle_s >= self._idle_limit_s or not live_nodes.issuperset(gang.placement.nodes):
                 self.take(gang).kill()
+
+    def release_all(self) -> None:
+        self.release_stale(live_nodes=set())

@@ -15,10 +15,12 @@ import psutil
 import ray
 
 from muster.wire.jobs import JobError
+from muster_workers import logbook
 from muster_workers.assignment import Assignment, Outcome
 from muster_workers.failures import as_job_error
+from muster_workers.gang.echo import Echo
 from muster_workers.gang.environments import python_with
-from muster_workers.gang.logs import Capture, read_log, take_logs
+from muster_workers.gang.logs import Capture, flush, read_log, take_logs
 from muster_workers.gang.seating import Seat, Whereabouts
 from muster_workers.garbage import seldom_collecting
 from muster_workers.meter import Meter, Reading
@@ -33,6 +35,7 @@ _PR_SET_PDEATHSIG = 1
 class RankSettings:
     environment: dict[str, str]
     model_cache_bytes: int
+    log_format: logbook.Format
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class RankActor:
         self._threads = max(1, int(cpus))
         self._meter = Meter()
         self._runner: Runner | None = None
+        self._ray_log = os.fdopen(os.dup(2), "w", errors="backslashreplace")  # the dashboard opens on this one
+        self._echo: Echo | None = None
         if sys.platform == "linux":
             # A forked child would keep a dead rank's sockets open, and so hide its death.
             prctl = ctypes.CDLL(None).prctl
@@ -71,7 +76,7 @@ class RankActor:
     def prepare(self, seat: Seat, kind: str, log_path: str) -> str | JobError | None:
         """Begin a job. Rank 0 gives the URI at which the ranks will meet."""
         self._capture = Capture(log_path)
-        self._seat, self._meter = seat, Meter()
+        self._seat, self._meter, self._log_path, self._echo = seat, Meter(), log_path, None
         try:
             self._runner = self._runner or self._start_runner(seat)
             with seldom_collecting():
@@ -83,15 +88,22 @@ class RankActor:
 
     def run(self, assignment: Assignment, meeting_uri: str) -> Outcome | JobError:
         assert self._runner is not None
+        seat = self._seat
+        self._echo = Echo(self._log_path, assignment, seat.rank, seat.size, self._ray_log, self._settings.log_format)
         try:
             with ExitStack() as cleanup:
                 installer = partial(python_with, until=cleanup, beat=self._meter.beat)
                 return self._runner.run(assignment, meeting_uri, self._meter, installer)
         except BaseException as error:
-            return as_job_error(error, self._seat.rank)
+            return as_job_error(error, seat.rank)
+        finally:
+            flush()
+            self._echo.catch_up(last=True)  # Ray ends the task's share of the log when this call returns
 
     def pulse(self, log_path: str, offset: int, most: int) -> Pulse:
         meter = self._meter
+        if echo := self._echo:
+            echo.catch_up()
         # Importing a library and fetching weights take long, and neither can beat the meter.
         activity = (meter.beats, len(sys.modules), _bytes_moved() >> 24)
         return Pulse(meter.reading(), activity, meter.waiting, read_log(log_path, offset, most))

@@ -36,12 +36,15 @@ class _Fault(Exception):
 
 
 class Supervisor:
-    def __init__(self, gang: Gang) -> None:
+    def __init__(self, gang: Gang, title: str) -> None:
+        self.dashboard_path: str | None = None
+        """Of rank 0's task, once it has one."""
         self.ranks: list[RankInfo] = []
         """Known once the job runs."""
         self.logs: list[tuple[int, str]] = []
         """Whole lines with their rank. The caller removes what it has stored."""
         self._gang = gang
+        self._title = title
         self._readers: list[LogReader] = []
         self._vigils: list[Vigil] = []
         self._speedometer = Speedometer()
@@ -94,11 +97,14 @@ class Supervisor:
             max(stall_timeout_s, 60),  # loading torch's libraries shows no sign of progress
         )
         self.ranks = [seat.info() for _, seat in members]
-        name = f"{job.kind} {job.job_id}"
-        outcomes: list[Outcome] = await self._watched(
-            [actor.run.options(name=f"{name} rank {seat.rank}").remote(job, meeting) for actor, seat in members],
-            stall_timeout_s,
-        )
+        runs = [
+            actor.run.options(
+                name=f"{self._title} rank {seat.rank} on {self._gang.id}", enable_task_events=True
+            ).remote(job, meeting)
+            for actor, seat in members
+        ]
+        self.dashboard_path = f"#/jobs/{runs[0].job_id().hex()}/tasks/{runs[0].task_id().hex()}"
+        outcomes: list[Outcome] = await self._watched(runs, stall_timeout_s)
         calls = [
             actor.finish.remote(*reader.wanted()) for (actor, _), reader in zip(members, self._readers, strict=True)
         ]
@@ -166,7 +172,8 @@ class Supervisor:
             self._last_words[rank] = (self._last_words[rank] + text)[-_LAST_WORDS:]
 
     async def _salvage_logs(self, node: str, ranks: list[int]) -> None:
-        task = _take_logs.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        task = _take_logs.options(scheduling_strategy=there, enable_task_events=False)
         try:
             call = task.remote([self._readers[rank].wanted() for rank in ranks])
             rests = await asyncio.wait_for(call, _SALVAGE_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `Database.migrate` passes the connection in, inside its own transaction."""
+"""Alembic's entry point. `migrate` passes the connection in, inside its own transaction."""
 
 from alembic import context
 

@@ -24,7 +24,7 @@ def upgrade() -> None:
         sa.Column("blocked", sa.Boolean, nullable=False),
         *(sa.Column(name, sa.Double, nullable=False) for name in ("not_before", "created_at")),
         *(sa.Column(name, sa.Double) for name in ("lease_until", "timeout_s", "deadline", "started_at", "finished_at")),
-        *(sa.Column(name, sa.Text) for name in ("scheduler", "waiting_reason")),
+        *(sa.Column(name, sa.Text) for name in ("name", "scheduler", "waiting_reason", "gang", "dashboard_url")),
         *(sa.Column(name, sa.JSON) for name in ("progress", "ranks", "result", "error")),
         sqlite_autoincrement=True,
     )
@@ -102,3 +102,18 @@ def upgrade() -> None:
         sa.Column("used_at", sa.Double, nullable=False),
     )
     op.create_table("job_uploads", _job(), sa.Column("sha256", sa.Text, primary_key=True))
+    op.create_table(
+        "clusters",
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("installation", sa.Text),
+        *(sa.Column(name, sa.Double, nullable=False) for name in ("drain_s", "first_seen", "alive_until")),
+        sa.Column("usage", sa.JSON),
+    )
+    op.create_table(
+        "tallies",
+        sa.Column("seq", _NUMBER, primary_key=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("name", "kind", "label")),
+        sa.Column("amount", sa.Double, nullable=False),
+    )
+    compatibility = op.create_table("compatibility", sa.Column("oldest_revision", sa.Text, primary_key=True))
+    op.bulk_insert(compatibility, [{"oldest_revision": revision}])

@@ -1,0 +1,68 @@
+"""This cluster's entry in the database, and whether a newer cluster has come to take its place."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from muster_service.settings import Deployment
+from muster_service.store import clusters
+from muster_service.store.clusters import Member, Usage
+from muster_service.store.database import Database
+from muster_workers.gang.packing import Amount, Node, Placement
+
+_log = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(self, deployment: Deployment, database: Database) -> None:
+        settings = deployment.settings
+        self._member = Member(deployment.cluster_name, settings.installation, settings.drain_s)
+        self._lease_s = settings.lease_s
+        self._database = database
+        self._usage: Usage | None = None
+        self._check_in_at = 0.0
+        self._hand_over_at: float | None = None
+
+    @property
+    def is_superseded(self) -> bool:
+        """If so, the cluster starts no job. That ends if the newer one dies, as after a failed upgrade."""
+        return self._hand_over_at is not None
+
+    @property
+    def must_hand_over(self) -> bool:
+        return self._hand_over_at is not None and time.monotonic() >= self._hand_over_at
+
+    async def refresh(self, nodes: Sequence[Node], busy: Sequence[Placement], warm: Sequence[Placement]) -> None:
+        usage = _usage(nodes, busy, warm)
+        if usage != self._usage or time.monotonic() >= self._check_in_at:
+            await self._database.write(clusters.check_in, self._member, self._lease_s, usage)
+            self._usage, self._check_in_at = usage, time.monotonic() + self._lease_s / 4
+        if self._member.installation:
+            # The newer cluster's figure, since the time at which this one is deleted comes with it.
+            self._heed(await self._database.read(clusters.successors_drain_s, self._member.name))
+
+    async def leave(self) -> None:
+        await self._database.write(clusters.check_out, self._member.name)
+
+    def _heed(self, drain_s: float | None) -> None:
+        if drain_s is not None and not self.is_superseded:
+            _log.info("A newer cluster has come. This one starts no more jobs, and hands over its own in %g s", drain_s)
+            self._hand_over_at = time.monotonic() + drain_s
+        elif drain_s is None and self.is_superseded:
+            _log.warning("The newer cluster is gone, so this one starts jobs again")
+            self._hand_over_at = None
+
+
+def _usage(nodes: Sequence[Node], busy: Sequence[Placement], warm: Sequence[Placement]) -> Usage:
+    def held(gangs: Sequence[Placement]) -> Amount:
+        return sum((amount for gang in gangs for amount in gang.by_node().values()), Amount())
+
+    uses = {"busy": held(busy), "warm": held(warm), "other": sum((node.foreign for node in nodes), Amount())}
+    total = sum((node.total for node in nodes), Amount())
+    uses["free"] = (total - sum(uses.values(), Amount())).at_least(Amount())
+    return Usage(
+        nodes=len(nodes),
+        warm_gangs=len(warm),
+        cpus={use: amount.cpus for use, amount in uses.items()},
+        gpus={use: amount.gpus for use, amount in uses.items()},
+    )

@@ -1,0 +1,87 @@
+"""Running totals for the metrics. They are written with the change that they count, and outlive deleted jobs.
+
+Each event adds rows, so that no two transactions wait for one counter. `fold` adds them up now and then.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from muster_service.store.schema import tallies
+
+BUCKETS_S = ("0.1", "0.5", "1", "5", "15", "60", "300", "900", "3600", "14400", "86400", "+Inf")
+SUM = "sum"
+
+
+class Name(StrEnum):
+    ATTEMPTS = "attempts"
+    INTERRUPTIONS = "interruptions"
+    ENDINGS = "endings"
+    FAILURES = "failures"
+    WAIT = "wait"
+    DURATION = "duration"
+    RESULT = "result"
+    ARTIFACT_BYTES = "artifact_bytes"
+
+
+class Key(NamedTuple):
+    name: str
+    kind: str
+    label: str = ""
+
+
+_COUNTED_IN_RESULTS = ("bytes", "samples", "succeeded")
+
+
+def count_attempt(connection: sa.Connection, kind: str, waited_s: float, *, warm: bool) -> None:
+    _add(connection, {Key(Name.ATTEMPTS, kind, "warm" if warm else "cold"): 1} | _observed(Name.WAIT, kind, waited_s))
+
+
+def count_interruption(connection: sa.Connection, kind: str, *, lost: bool) -> None:
+    _add(connection, {Key(Name.INTERRUPTIONS, kind, "lost" if lost else "handed_back"): 1})
+
+
+def count_ending(connection: sa.Connection, job: Mapping[Any, Any], artifact_bytes: int) -> None:
+    kind = job["kind"]
+    amounts: dict[Key, float] = {
+        Key(Name.ENDINGS, kind, job["state"]): 1,
+        Key(Name.ARTIFACT_BYTES, kind): artifact_bytes,
+    }
+    if job["error"]:
+        amounts[Key(Name.FAILURES, kind, job["error"]["code"])] = 1
+    if job["started_at"]:
+        amounts |= _observed(Name.DURATION, kind, job["finished_at"] - job["started_at"])
+    for field in _COUNTED_IN_RESULTS:
+        amounts[Key(Name.RESULT, kind, field)] = (job["result"] or {}).get(field, 0)
+    _add(connection, amounts)
+
+
+def totals(connection: sa.Connection) -> defaultdict[Key, float]:
+    key = (tallies.c.name, tallies.c.kind, tallies.c.label)
+    return _summed(connection.execute(sa.select(*key, sa.func.sum(tallies.c.amount)).group_by(*key)))
+
+
+def fold(connection: sa.Connection) -> None:
+    """Each row is deleted by just one transaction, so several schedulers may do this at once."""
+    taken = tallies.delete().returning(tallies.c.name, tallies.c.kind, tallies.c.label, tallies.c.amount)
+    _add(connection, _summed(connection.execute(taken)))
+
+
+def _summed(rows: Iterable[Any]) -> defaultdict[Key, float]:
+    sums = defaultdict[Key, float](float)
+    for *key, amount in rows:
+        sums[Key(*key)] += amount
+    return sums
+
+
+def _observed(name: Name, kind: str, seconds: float) -> dict[Key, float]:
+    bucket = next(bound for bound in BUCKETS_S if seconds <= float(bound))
+    return {Key(name, kind, bucket): 1, Key(name, kind, SUM): max(seconds, 0)}
+
+
+def _add(connection: sa.Connection, amounts: Mapping[Key, float]) -> None:
+    if rows := [key._asdict() | {"amount": amount} for key, amount in amounts.items() if amount]:
+        connection.execute(tallies.insert(), rows)

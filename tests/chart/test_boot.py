@@ -1,0 +1,209 @@
+"""What the chart installs, run as Ray clusters of a head and a worker, on one PostgreSQL and one MinIO.
+
+The tests tell one story, in order: an install, its dashboard and metrics, an upgrade, and what may go wrong after it.
+"""
+
+import json
+import re
+import signal
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.jobs import ENDLESS, QUICK, HeldJob, running, waits_because
+from tests.support.kuberay import PodCluster
+from tests.support.kubernetes import CHART, api_server
+from tests.support.metrics import samples_in
+from tests.support.needs import program
+from tests.support.servers import free_port
+from tests.support.servers import running as running_server
+from tests.support.service import is_alive, titled
+from tests.support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def clusters(postgres, minio):
+    """Of an install and of its upgrade, not yet started."""
+    endpoint, key, secret, region = minio.environment.values()
+    values = {
+        "store": {"uri": f"s3://{minio.new_bucket()}/jobs", "endpoint": endpoint, "region": region},
+        "settings": {"lease_s": 8, "allow_networks": ["127.0.0.1/32"]},
+        "workerGroups": {"cpu": {"cpus": 2, "maxReplicas": 1}},
+    }
+    upgraded = {"api": {"replicas": 1}, "upgrade": {"drainSeconds": 1}, "workerDefaults": {"minReplicas": 1}}
+    made = []
+    with api_server() as kubernetes:
+        release = kubernetes.release()
+        release.add_secret("muster-database", url=postgres.url(postgres.new_database()))
+        release.add_secret("muster-s3", AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY=secret)
+        for changes in ({}, upgraded):
+            port = free_port()
+            release.deploy("minimal", values | changes | {"dashboard": {"url": f"http://127.0.0.1:{port}"}})
+            made.append(PodCluster(release, port))
+        [test] = yaml.safe_load(release.helm("get", "hooks", "muster").stdout)["spec"]["containers"]
+    with ExitStack() as stack:
+        yield SimpleNamespace(old=made[0], new=made[1], helm_test=test, start=stack.enter_context)
+
+
+@pytest.fixture(scope="module")
+def old(clusters):
+    return clusters.start(clusters.old)
+
+
+def metrics_of(cluster):
+    return samples_in(httpx.get(f"{cluster.url}/metrics", timeout=60).text)
+
+
+def listed(cluster, what):
+    return cluster.dashboard.get(f"/api/v0/{what}?detail=1&limit=10000").json()["data"]["result"]["result"]
+
+
+def test_a_job_is_sized_for_workers_that_do_not_exist_yet_and_helm_test_passes(old, clusters):
+    job, greedy = old.client.netcheck(**QUICK, name="the first"), old.client.netcheck(workers=3)
+    waits_because(job, "waiting for the autoscaler to add nodes for 2 x (1 CPU)")
+    waits_because(greedy, "cannot fit on this cluster at its largest")
+    greedy.cancel()
+    until(lambda: [group for group in listed(old, "placement_groups") if group["state"] == "PENDING"])
+    old.add_worker("cpu")
+    assert job.wait(120).result.correct
+    assert job.artifacts()[0].uri.startswith("s3://")
+
+    ran = old.run_in(clusters.helm_test, MUSTER_URL=old.url)
+    assert (ran.returncode, "succeeded" in ran.stdout) == (0, True), ran.stderr
+    assert f"dashboard  {old.client.jobs()[0].info.dashboard_url}" in ran.stdout
+
+
+def test_the_dashboard_finds_a_job_on_a_warm_gang_and_shows_its_own_log(old, site):
+    [first] = (job for job in old.client.jobs() if job.name == "the first")
+    url = site.add("a", b"one")
+    earlier, job = (
+        old.client.download(urls=[url, "bad"], max_failure_rate=1, name=name).wait(120) for name in ("a", "<b>cats")
+    )
+    assert job.info.gang == first.info.gang
+    assert f"{first.id} (the first)" in first.info.gang
+
+    def tasks():
+        found = [task for task in listed(old, "tasks") if job.id in task["name"] and task["state"] == "FINISHED"]
+        return len(found) == 2 and sorted(found, key=lambda task: task["name"])
+
+    task, _ = until(tasks)
+    assert task["name"] == f"download {job.id} (<b>cats) rank 0 on {job.info.gang.split()[0]}"
+    [actor] = (each for each in listed(old, "actors") if each["actor_id"] == task["actor_id"])
+    [group] = (each for each in listed(old, "placement_groups") if each["name"] == job.info.gang)
+    assert (actor["name"][:-3], actor["placement_group_id"]) == (job.info.gang, group["placement_group_id"])
+    assert not [each for each in listed(old, "tasks") if re.search("pulse|next_ending", each["name"])]
+
+    log = old.dashboard.get("/api/v0/logs/file", params={"task_id": task["task_id"], "suffix": "err"}).text
+    records = list(map(json.loads, log.splitlines()))
+    assert {(each["job_id"], each["rank"]) for each in records} == {(job.id, 0)}
+    assert [f"[rank 0] {each['message']}" for each in records] == job.logs(rank=0).splitlines()
+
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 1400, "height": 1100})
+        page.goto(job.info.dashboard_url)
+        page.get_by_label("Authentication Token", exact=True).fill(old.ray_token)
+        page.get_by_role("button", name="Submit").click()
+        expect(page.get_by_text(task["name"]).first).to_be_visible()
+        expect(page.get_by_text("Unit 0 done").first).to_be_visible()
+        assert earlier.id not in page.inner_text("body")
+        page.goto(job.info.dashboard_url.partition("/tasks")[0])
+        for table in ("Task Table", "Placement Group Table"):
+            page.get_by_text(table).click()
+        for name in (task["name"], job.info.gang):
+            expect(page.get_by_role("cell", name=name, exact=True)).to_be_visible()
+        page.screenshot(path="/tmp/job2.png", full_page=True)
+
+
+def test_the_pods_output_is_json_with_the_jobs_id(old):
+    job = old.client.jobs()[0]
+    until(lambda: old.output("head").count(job.id) == 3)
+    records = [json.loads(line) for line in old.output("head").splitlines() if job.id in line]
+    assert sorted(each["message"].split()[0] for each in records) == ["Accepted,", "Starting", "Succeeded"]
+    assert {(each["job_id"], each["kind"], each["owner"]) for each in records} == {(job.id, "download", "admin")}
+
+
+def test_every_replica_gives_the_same_metrics_and_grafanas_queries_find_them(old, tmp_path):
+    until(lambda: metrics_of(old)["muster_cpus", "warm"] == 2)
+    assert len(titled(old.processes(), "ray::ServeReplica")) == 2
+    seen, *others = (metrics_of(old) for _ in range(12))
+    assert others == [seen] * 11
+    assert [seen["muster_attempts_total", gang, "netcheck"] for gang in ("cold", "warm")] == [1, 1]
+    assert (seen["muster_jobs_ended_total", "download", "succeeded"], seen[("muster_downloaded_bytes_total",)]) == (
+        2,
+        6,
+    )
+
+    scrape = {"job_name": "muster", "static_configs": [{"targets": [old.url.removeprefix("http://")]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]}
+    (tmp_path / "config").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+    flags = [
+        f"--config.file={tmp_path}/config",
+        f"--storage.tsdb.path={tmp_path}/data",
+        f"--web.listen-address={address}",
+    ]
+    prometheus = httpx.Client(base_url=f"http://{address}", transport=httpx.HTTPTransport(retries=8))
+
+    def answer(query):
+        query = re.sub(r"\$__\w+", "1m", query.replace("$job", "muster"))
+        reply = prometheus.get("/api/v1/query", params={"query": query})
+        assert reply.status_code in (200, 503), reply.text
+        return reply.is_success and reply.json()["data"]["result"]
+
+    panels = json.loads((CHART / "files/grafana.json").read_text())["panels"]
+    alerts = (CHART / "files/alerts.yaml").read_text()
+    with running_server([program("prometheus"), *flags], lambda: answer("rate(muster_artifact_bytes_total[1m])")):
+        assert [each["expr"] for panel in panels for each in panel["targets"] if not answer(each["expr"])] == []
+        assert [each for each in re.findall(r"muster_\w+\{.*?\}", alerts) if not answer(each)] == []
+        assert [rule["alert"] for rule in yaml.safe_load(alerts)["groups"][0]["rules"] if answer(rule["expr"])] == []
+
+
+def test_an_upgrade_hands_every_job_over_at_no_cost(old, clusters, tmp_path):
+    held = HeldJob(old.client, tmp_path, workers=1, cpus_per_worker=2, max_attempts=1)
+    [old_rank] = held.wait_until_held().ranks
+    queued = old.client.netcheck(**QUICK, workers=1, cpus_per_worker=2)
+    new = clusters.start(clusters.new)
+    until(lambda: "Unit 2 reused" in held.job.logs())
+    assert not is_alive(old_rank.pid)
+    assert "attempt 1 ended. A newer cluster takes over" in held.job.logs()
+    assert (old.client.cluster().free.cpus, queued.refresh().state) == (
+        2,
+        "queued",
+    )  # there is room, and it is not used
+    assert [metrics_of(each)["muster_schedulers", "superseded"] for each in (old, new)] == [1, 1]
+    held.release()
+    held.assert_finished_once()
+    assert (held.job.attempt, queued.wait(120).attempt) == (2, 1)
+    assert all(job.info.dashboard_url.startswith(str(new.dashboard.base_url)) for job in (held.job, queued))
+
+
+def test_the_old_cluster_steps_in_for_a_frozen_new_one_which_then_cannot_publish(old, clusters, tmp_path):
+    new = clusters.new
+    held = HeldJob(old.client, tmp_path, workers=1)
+    [stale_rank] = held.wait_until_held().ranks
+    [scheduler] = titled(new.processes(), "ray::Scheduler")
+    scheduler.send_signal(signal.SIGSTOP)
+    try:
+        until(lambda: held.job.refresh().attempt == 2)
+        held.release()  # now both attempts finish the work
+        published = held.job.wait().info, held.job.artifacts(), held.job.logs()
+    finally:
+        scheduler.send_signal(signal.SIGCONT)
+    until(lambda: not is_alive(stale_rank.pid) and new.client.cluster().used.cpus == 0)
+    assert (held.job.refresh().info, held.job.artifacts(), held.job.logs()) == published
+    assert held.job.result.metrics["accuracy"] == 86 / 96
+    assert all("/attempts/2/" in artifact.uri for artifact in held.job.artifacts())
+
+
+def test_a_head_that_is_deleted_first_hands_back_its_jobs(old, clusters):
+    new = clusters.new
+    until(lambda: old.output("head").count("A newer cluster has come") >= 2)
+    job = running(new.client.netcheck(**ENDLESS, workers=1, max_attempts=1))
+    new.run_pre_stop("head")
+    assert "attempt 1 ended. The service is stopping" in job.logs()
+    until(lambda: job.refresh().attempt == 2)

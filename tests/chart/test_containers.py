@@ -1,0 +1,49 @@
+"""What can be checked of the image and the Compose file without a Docker engine."""
+
+import json
+import os
+import re
+import subprocess
+
+import yaml
+
+from muster_service.settings import Settings
+from tests.support.kubernetes import CHART
+from tests.support.needs import program
+
+DEPLOY = CHART.parents[1]
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+
+
+def compose_config(**variables):
+    command = [
+        program("docker-compose"),
+        "-f",
+        DEPLOY / "compose.yaml",
+        "--env-file",
+        os.devnull,
+        "config",
+        "--format=json",
+    ]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+
+
+def test_the_image_copies_what_its_context_has_and_runs_as_the_charts_user():
+    copied = {source for line in re.findall(r"^COPY (.*)", DOCKERFILE, re.M) for source in line.split()[:-1]}
+    assert copied == set(re.findall(r"^!(.*)", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.M))
+    assert all((DEPLOY.parent / source).exists() for source in copied)
+    user = yaml.safe_load((CHART / "values.yaml").read_text())["podSecurityContext"]["runAsUser"]
+    for target in ("cpu", "cuda"):
+        stage = DOCKERFILE.partition(f" AS {target}\n")[2].partition("FROM ")[0]
+        assert f"USER {user}:" in stage
+        assert stage.count("pip install") == stage.count("-c /etc/muster/constraints.txt") == 2
+
+
+def test_compose_gives_muster_settings_that_it_takes_and_publishes_on_loopback_alone(monkeypatch):
+    assert "set it in deploy/.env" in compose_config().stderr
+    services = json.loads(compose_config(MUSTER_TOKEN="a", S3_SECRET="b", DATABASE_PASSWORD="c").stdout)["services"]
+    for name, value in services["muster"]["environment"].items():
+        assert name.removeprefix("MUSTER_").lower() in Settings.model_fields or name.startswith("AWS_")
+        monkeypatch.setenv(name, value)
+    assert Settings().database.get_secret_value() == "postgresql://muster:c@database/muster"
+    assert {port["host_ip"] for each in services.values() for port in each.get("ports", [])} == {"127.0.0.1"}

@@ -1,0 +1,138 @@
+"""Does with an installed RayService what KubeRay and the kubelet would, with a process for each pod.
+
+Only addresses, ports and folders are changed, so that two clusters fit on this machine's loopback.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+import muster
+from tests.support.kubernetes import groups_of
+from tests.support.servers import free_port
+from tests.support.waiting import until
+
+_INHERITED = ("AWS_EC2_METADATA_DISABLED", "GLOO_SOCKET_IFNAME", "PYTHONPATH", "RAY_USAGE_STATS_REPORT_URL")
+# The `ray` command, which by itself joins no cluster while it is kept to 127.0.0.1.
+_RAY = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *_: "127.0.0.1"
+main()
+"""
+
+
+class PodCluster:
+    def __init__(self, release, dashboard_port):
+        ray_service, self._secrets = release.ray_service(), release.secrets()
+        self.groups = groups_of(ray_service)
+        self._spec = ray_service["spec"]
+        self._folder = Path(tempfile.mkdtemp(prefix="pods"))  # short, since sockets live under it
+        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes cloud metadata addresses
+        self._pods, self._gcs_port, self._dashboard_port = [], free_port(), dashboard_port
+        self.ray_token = self._secrets[self._spec["rayClusterConfig"]["authOptions"]["secretName"]]["auth_token"]
+        headers = {"Authorization": f"Bearer {self.ray_token}"}
+        self.dashboard = httpx.Client(base_url=f"http://127.0.0.1:{dashboard_port}", headers=headers, timeout=90)
+        self.url = f"http://127.0.0.1:{free_port()}"
+        self.client = muster.Client(self.url, self._environment("head")["MUSTER_TOKEN"])
+
+    def __enter__(self):
+        try:
+            head = {"head": None, "port": self._gcs_port, "no-monitor": None, "ray-client-server-port": free_port()}
+            self._start("head", head | {"dashboard-host": "127.0.0.1", "dashboard-port": self._dashboard_port})
+            until(lambda: self._answers("head", self.dashboard.base_url.join("/api/gcs_healthz")))
+            config = yaml.safe_load(self._spec["serveConfigV2"])
+            config["http_options"] |= {"host": "127.0.0.1", "port": httpx.URL(self.url).port}
+            self.dashboard.put("/api/serve/applications/", json=config).raise_for_status()
+            for name, group in self.groups.items():
+                for _ in range(group.get("replicas", 0)):
+                    self.add_worker(name)
+            until(self._serves, timeout=180)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for pod in self._pods:
+            pod.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def add_worker(self, group):
+        """Returns once the pod is ready."""
+        self._start(group, {"address": f"127.0.0.1:{self._gcs_port}"})
+        probe = self.container(group)["readinessProbe"]["httpGet"]["path"]
+        until(lambda: self._answers(group, f"http://127.0.0.1:{self._agent_port}{probe}"))
+
+    def processes(self):
+        pods = [psutil.Process(pod.pid) for pod in self._pods if pod.poll() is None]
+        return [*pods, *(child for pod in pods for child in pod.children(recursive=True))]
+
+    def output(self, group):
+        """What `kubectl logs` would show."""
+        return (self._folder / f"{group}.log").read_text()
+
+    def run_in(self, container, **variables):
+        environment = self._base_environment() | self._variables(container) | variables
+        return subprocess.run(container["command"], env=environment, capture_output=True, text=True, check=False)
+
+    def run_pre_stop(self, group):
+        command = self.container(group)["lifecycle"]["preStop"]["exec"]["command"]
+        subprocess.run(command, env=self._environment(group), check=True)
+
+    def container(self, group):
+        return self.groups[group]["template"]["spec"]["containers"][0]
+
+    def _start(self, group, added):
+        self._agent_port = free_port()
+        memory = int(self.container(group)["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
+        params = {"block": None, "memory": memory, "dashboard-agent-listen-port": self._agent_port}
+        params |= {"min-worker-port": 0, "max-worker-port": 0} | added | self.groups[group]["rayStartParams"]
+        flags = " ".join(f"--{name}" if value is None else f"--{name}={value}" for name, value in params.items())
+        with (self._folder / f"{group}.log").open("ab") as output:
+            options = {"env": self._environment(group), "cwd": self._folder, "stdout": output, "stderr": output}
+            self._pods.append(subprocess.Popen(["bash", "-c", f"python -c '{_RAY}' start {flags}"], **options))
+
+    def _environment(self, group):
+        variables = self._variables(self.container(group))
+        if variables.get("MUSTER_LOG_FILE") == "/proc/1/fd/1":  # a container's own output
+            variables["MUSTER_LOG_FILE"] = str(self._folder / f"{group}.log")
+        variables |= {name: f"{self._folder}{path}" for name, path in variables.items() if path.startswith("/cache/")}
+        injected = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.ray_token, "RAY_CLUSTER_NAME": self._folder.name}
+        return self._base_environment() | variables | injected | {"RAY_ADDRESS": f"127.0.0.1:{self._gcs_port}"}
+
+    def _base_environment(self):
+        return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+            "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+            "HOME": str(self._folder),
+            "RAY_TMPDIR": str(self._folder),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray takes 127.0.0.1 as its address
+        }
+
+    def _variables(self, container):
+        def value(variable):
+            reference = variable.get("valueFrom", {}).get("secretKeyRef")
+            return self._secrets[reference["name"]][reference["key"]] if reference else variable["value"]
+
+        return {variable["name"]: value(variable) for variable in container["env"]}
+
+    def _answers(self, group, url):
+        assert all(pod.poll() is None for pod in self._pods), self.output(group)
+        with suppress(httpx.TransportError):
+            return httpx.get(url).is_success
+
+    def _serves(self):
+        application = self.dashboard.get("/api/serve/applications/").json()["applications"].get("muster", {})
+        assert application.get("status") != "DEPLOY_FAILED", application
+        return application.get("status") == "RUNNING" and self._answers("head", f"{self.url}/readyz")

@@ -1,0 +1,61 @@
+"""The job store, called as the API and the scheduler do."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from muster.wire.jobs import Progress, RankInfo, Resources
+from muster.wire.requests import parse_job
+from muster_service.store import attempts, queue, records, submissions
+from muster_service.store.database import Database
+from muster_service.store.submissions import Submission
+from muster_workers.assignment import Outcome
+from muster_workers.storage import Stored
+from tests.support.waiting import until
+
+RANKS = [RankInfo(rank=0, node="n", pid=1, address="127.0.0.1")]
+
+
+class Store:
+    def __init__(self, database):
+        self.database = database
+
+    def do(self, operation, *args, **kwargs):
+        with self.database.transaction() as connection:
+            return operation(connection, *args, **kwargs)
+
+    def add(self, workers=1, idempotency=None, kind="netcheck", owner="a", **fields):
+        request = parse_job({"kind": kind, "params": {}} | fields)
+        resources = Resources(workers=workers, cpus_per_worker=1, gpus_per_worker=0)
+        return self.do(
+            submissions.add,
+            Submission(request, submissions.written(request), resources, owner, idempotency=idempotency),
+        ).id
+
+    def get(self, job_id):
+        return self.do(records.get, job_id)
+
+    def claim(self, job_id, scheduler="one", lease_s=60):
+        return until(lambda: self.do(attempts.claim, job_id, scheduler, lease_s)).fence
+
+    def beat(self, fence, lines=()):
+        return self.do(attempts.heartbeat, fence, 60, RANKS, Progress(done=1, total=2, unit="rows"), lines)
+
+    def publish(self, fence, name="a", error=None):
+        outcome = Outcome({"from": name}, {name: Stored(key=name, size=1, sha256="0")}, error)
+        return self.do(attempts.publish, fence, outcome, Progress())
+
+    def heads(self, per_lane=10):
+        while self.do(queue.has_dependants_to_settle):
+            self.do(queue.settle_dependants)
+        return [job.id for job in self.do(queue.heads, per_lane)]
+
+
+def at_once(url, count, action):
+    """Each call has its own connections, as separate replicas and schedulers do."""
+
+    def call(number):
+        with closing(Database(url)) as database:
+            return action(Store(database), number)
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(call, range(count)))

@@ -1,0 +1,31 @@
+"""Repeats a job's output in the rank's own log, which is the one that Ray's dashboard shows."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+from typing import TextIO
+
+from muster.wire.limits import LOG_BYTES
+from muster.wire.redaction import Redactor, secrets_among
+from muster_workers import logbook
+from muster_workers.assignment import Assignment
+from muster_workers.gang.logs import LogReader, read_log
+
+
+class Echo:
+    def __init__(self, path: str, job: Assignment, rank: int, size: int, output: TextIO, style: logbook.Format) -> None:
+        self._reader = LogReader(path, LOG_BYTES // size)
+        self._fields = {"job_id": job.job_id, "attempt": job.attempt, "rank": rank}
+        self._redact = Redactor([*job.secrets, *secrets_among(os.environ)])
+        self._output = output
+        self._formatter = logbook.Formatter(style)
+        self._lock = threading.Lock()
+
+    def catch_up(self, *, last: bool = False) -> None:
+        with self._lock, logbook.about(**self._fields), suppress(OSError):  # a full disk must not fail the job here
+            text = self._reader.feed(read_log(*self._reader.wanted()), last=last)
+            for line in self._redact(text).splitlines():
+                record = logging.LogRecord(__name__, logging.INFO, "", 0, line, None, None)
+                print(self._formatter.format(record), file=self._output)
+            self._output.flush()
