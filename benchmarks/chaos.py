@@ -118,7 +118,8 @@ def answer(job, folder):
     job.save_artifacts(Path(folder, job.id))
     result = {name: value for name, value in (job.info.result or {}).items() if name not in TIMED}
     artifacts = {
-        each.name: None if each.name.endswith(("json", "logs.txt")) else each.sha256 for each in job.artifacts()
+        each.name: None if each.name.endswith(("json", "logs.txt", "report.html")) else each.sha256
+        for each in job.artifacts()
     }
     return job.state, job.error and job.error.code, result, artifacts
 

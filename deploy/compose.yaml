@@ -56,8 +56,12 @@ services:
     volumes: ["s3:/data"]
     restart: unless-stopped
     healthcheck:
-      # Which also makes the bucket.
-      test: [CMD-SHELL, "echo 's3.bucket.create -name muster' | weed shell; wget -qO- http://127.0.0.1:8333/healthz"]
+      # The first check makes the bucket, and the next finds it.
+      test:
+        - CMD-SHELL
+        - >-
+          wget -qO- http://127.0.0.1:8333/healthz && wget -qO /dev/null http://127.0.0.1:8888/buckets/muster/
+          || { echo 's3.bucket.create -name muster' | weed shell; exit 1; }
       interval: 1m
       start_period: 1m
       start_interval: 2s

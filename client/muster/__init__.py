@@ -1,8 +1,8 @@
 """The Muster SDK: submit jobs, wait for them, and fetch what they made."""
 
-from muster._client import Client
-from muster._job import Job
-from muster._local import local
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from muster.errors import (
     BadRequest,
     Conflict,
@@ -19,7 +19,18 @@ from muster.errors import (
     WaitTimeout,
 )
 
+if TYPE_CHECKING:
+    from muster._async import AsyncClient, AsyncJob
+    from muster._client import Client
+    from muster._job import Job
+    from muster._local import local
+
+# Imported on first use, so that neither `muster --help` nor a rank pays for httpx and every kind's types.
+_HOMES = {"AsyncClient": "_async", "AsyncJob": "_async", "Client": "_client", "Job": "_job", "local": "_local"}
+
 __all__ = [
+    "AsyncClient",
+    "AsyncJob",
     "BadRequest",
     "Client",
     "Conflict",
@@ -37,3 +48,13 @@ __all__ = [
     "WaitTimeout",
     "local",
 ]
+
+if not TYPE_CHECKING:  # or a checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'muster' has no attribute {name!r}")
+        return getattr(import_module(f"muster.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

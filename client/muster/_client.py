@@ -8,10 +8,22 @@ from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
+
+import httpx
 
 from muster._admin import Admin
 from muster._job import Job, job_path
+from muster._job_view import JobView
+from muster._options import (
+    AnalyzeOptions,
+    CheckOptions,
+    DownloadOptions,
+    EvaluateOptions,
+    NetcheckOptions,
+    RunOptions,
+    Source,
+)
 from muster._requests import from_keywords, local_paths, resolved
 from muster._transport import Transport
 from muster._uploads import Parcel, is_readable_in_place, parcel_of, send
@@ -30,9 +42,6 @@ from muster.wire.requests import refusal
 from muster.wire.run import RunResult
 from muster.wire.uploads import UploadInfo, UploadPage
 from muster.wire.uris import upload_reference
-
-Source = str | os.PathLike[str] | Job[Any]
-"""A URI, a path, or a job whose dataset is meant."""
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _PAGE_SIZE = 200
@@ -54,11 +63,13 @@ class Client:
         home = Home.find()
         local_url = home.url() or _DEFAULT_URL
         self.url = (url or os.environ.get("MUSTER_URL") or local_url).rstrip("/")
-        if not self.url.startswith(("http://", "https://")):
+        if not _is_web_address(self.url):
             raise MusterError(f"{redact(self.url)!r} is not a URL; write it like {_DEFAULT_URL}")
         token = token or os.environ.get("MUSTER_TOKEN")
         if not token and self.url.replace("//localhost:", "//127.0.0.1:") == local_url:
             token = home.token()  # which is never sent to another server
+        if token and not (token.strip().isascii() and token.strip().isprintable()):
+            raise MusterError("The token holds a character that no token has; copy it again")
         self._transport = Transport(self.url, token and token.strip(), retry_s)
         self.admin = Admin(self._transport)
 
@@ -93,35 +104,33 @@ class Client:
         with ExitStack() as scratch:
             return self._post_job(self._prepared(request, scratch)[0], {}, dry_run=True)
 
-    def analyze(self, model: str, **options: Any) -> Job[AnalyzeResult]:
+    def analyze(self, model: str, **options: Unpack[AnalyzeOptions]) -> Job[AnalyzeResult]:
         """Count a model's MACs, FLOPs and parameters."""
         return self.submit(from_keywords("analyze", {"model": model, **options}))
 
-    def check(self, model: str, weights: Source | None = None, **options: Any) -> Job[CheckResult]:
+    def check(self, model: str, weights: Source | None = None, **options: Unpack[CheckOptions]) -> Job[CheckResult]:
         """Find out whether a checkpoint fits a model and runs. If not, the job fails and keeps its result."""
         return self.submit(from_keywords("check", {"model": model, "weights": weights, **options}))
 
-    def download(
-        self, manifest: Source | None = None, *, urls: Sequence[str] | None = None, **options: Any
-    ) -> Job[DownloadResult]:
+    def download(self, manifest: Source | None = None, **options: Unpack[DownloadOptions]) -> Job[DownloadResult]:
         """Fetch a manifest's URLs, `urls`, an S3 prefix or an `hf://` repository into a dataset."""
-        return self.submit(from_keywords("download", {"manifest": manifest, "urls": urls, **options}))
+        return self.submit(from_keywords("download", {"manifest": manifest, **options}))
 
-    def evaluate(self, model: str, task: Task, data: Source, **options: Any) -> Job[EvaluateResult]:
+    def evaluate(self, model: str, task: Task, data: Source, **options: Unpack[EvaluateOptions]) -> Job[EvaluateResult]:
         """Score a model. If `data` is a download job, this one waits for it."""
         return self.submit(from_keywords("evaluate", {"model": model, "task": task, "data": data, **options}))
 
-    def netcheck(self, **options: Any) -> Job[NetcheckResult]:
+    def netcheck(self, **options: Unpack[NetcheckOptions]) -> Job[NetcheckResult]:
         """Time and verify collectives on a gang."""
         return self.submit(from_keywords("netcheck", options))
 
-    def run(self, code: Source, entrypoint: str | None = None, **options: Any) -> Job[RunResult]:
+    def run(self, code: Source, entrypoint: str | None = None, **options: Unpack[RunOptions]) -> Job[RunResult]:
         """Run a script as torchrun would, or a `module:function`, on every rank."""
         return self.submit(from_keywords("run", {"code": code, "entrypoint": entrypoint, **options}))
 
-    def compare(self, a: str | Job[Any], b: str | Job[Any], *, limit: int = 100) -> Comparison:
+    def compare(self, a: str | JobView[Any], b: str | JobView[Any], *, limit: int = 100) -> Comparison:
         """How much evaluation `b` differs from `a` on the same samples, and the first `limit` that flipped."""
-        first, second = (job_path(each.id if isinstance(each, Job) else each) for each in (a, b))
+        first, second = (job_path(each.id if isinstance(each, JobView) else each) for each in (a, b))
         reply = self._transport.call("GET", f"{first}/compare/{second.rpartition('/')[2]}", params={"limit": limit})
         return Comparison.model_validate_json(reply.content)
 
@@ -196,3 +205,11 @@ class Client:
             params={"dry_run": True} if dry_run else None,
         )
         return JobInfo.model_validate_json(reply.content)
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16

@@ -2,26 +2,26 @@
 
 import hashlib
 import os
-import time
 import uuid
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from urllib.parse import quote
 
+from muster import _notebook
+from muster._feeds import Ending, Events, LogLines
+from muster._job_view import JobView, R
+from muster._options import ResourceOptions
 from muster._progress import progress_bar
 from muster._transport import Transport
-from muster.errors import CorruptArtifact, JobCancelled, JobFailed, MusterError, WaitTimeout
-from muster.wire.base import Result
-from muster.wire.jobs import Artifact, ArtifactPage, JobError, JobInfo, Progress, RankInfo, Resources, State
-from muster.wire.kinds import KINDS
+from muster.errors import CorruptArtifact, MusterError
+from muster.wire.jobs import SHA256_HEADER, Artifact, ArtifactPage, JobInfo
 from muster.wire.limits import PIECE_BYTES
+from muster.wire.redaction import redact
 
-R = TypeVar("R", bound=Result)
-
-_LONGEST_POLL_S = 50
-_PROGRESS_POLL_S = 0.25
+if TYPE_CHECKING:
+    import pyarrow
 
 
 def job_path(job_id: str) -> str:
@@ -30,118 +30,49 @@ def job_path(job_id: str) -> str:
     return f"/v1/jobs/{quote(job_id, safe='')}"
 
 
-class Job(Generic[R]):
-    """Its attributes show the job as last seen; `refresh` and `wait` update them. `info` has every field."""
-
+class Job(JobView[R]):
     def __init__(self, transport: Transport, info: JobInfo) -> None:
         self._transport = transport
         self._path = job_path(info.id)
         self.info = info
 
-    def __repr__(self) -> str:
-        return f"<Job {self.id} {self.kind} {self.state}>"
+    def _repr_html_(self) -> str:
+        report = None
+        with suppress(MusterError):  # the service may be gone by now, as after a `local` block
+            report = (
+                self.read_artifact("report.html").decode() if self.state.ended and self._transport.is_open else None
+            )
+        return _notebook.view(self.info, self.page_url, report)
 
     @property
-    def id(self) -> str:
-        return self.info.id
-
-    @property
-    def uri(self) -> str:
-        """Names this job's dataset in another job's params."""
-        return f"job://{self.id}"
-
-    @property
-    def owner(self) -> str:
-        return self.info.owner
-
-    @property
-    def kind(self) -> str:
-        return self.info.kind
-
-    @property
-    def name(self) -> str | None:
-        return self.info.name
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.info.params
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return self.info.labels
-
-    @property
-    def resources(self) -> Resources:
-        return self.info.resources
-
-    @property
-    def state(self) -> State:
-        return self.info.state
-
-    @property
-    def attempt(self) -> int:
-        return self.info.attempt
-
-    @property
-    def waiting_reason(self) -> str | None:
-        return self.info.waiting_reason
-
-    @property
-    def progress(self) -> Progress:
-        return self.info.progress
-
-    @property
-    def ranks(self) -> list[RankInfo]:
-        return self.info.ranks
-
-    @property
-    def created_at(self) -> datetime:
-        return self.info.created_at
-
-    @property
-    def started_at(self) -> datetime | None:
-        return self.info.started_at
-
-    @property
-    def finished_at(self) -> datetime | None:
-        return self.info.finished_at
-
-    @property
-    def error(self) -> JobError | None:
-        return self.info.error
-
-    @property
-    def result(self) -> R:
-        """The typed result. A job that failed on its own findings has one too."""
-        if self.info.result is None:
-            self._raise_if_unsuccessful()
-            raise MusterError(f"Job {self.id} is {self.state} and has no result yet; call wait() first")
-        if self.kind not in KINDS:
-            raise MusterError(f"This client does not know {self.kind} jobs; upgrade it, or read info.result")
-        return cast(R, KINDS[self.kind].result.model_validate(self.info.result))
+    def page_url(self) -> str:
+        """Of the job on the service's jobs page."""
+        return redact(self._transport.url) + self._path.removeprefix("/v1")
 
     def refresh(self) -> Self:
         return self._update("GET", self._path)
 
     def wait(self, timeout: float | None = None, *, progress: bool = False) -> Self:
         """Return the job once it has succeeded. Raises `JobFailed`, or `WaitTimeout` after `timeout` seconds."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        poll_s = _PROGRESS_POLL_S if progress else _LONGEST_POLL_S
         with progress_bar(enabled=progress) as show:
-            while not self.state.ended:
-                show(self.info)
-                left = max(deadline - time.monotonic(), 0)
-                self._update("GET", self._path, params={"wait": round(min(poll_s, left), 3)})
-                if left == 0 and not self.state.ended:
-                    raise WaitTimeout(f"Job {self.id} is still {self.state} after {timeout:g} s")
+            show(self.info)
+            for info in self._transport.follow((Events if progress else Ending)(self._path, self.info, timeout)):
+                self.info = info
+                show(info)
         self._raise_if_unsuccessful()
         return self
+
+    def events(self) -> Iterator[JobInfo]:
+        """Yield the job at each change of its state or progress, until it has ended."""
+        for info in self._transport.follow(Events(self._path, self.info, None)):
+            self.info = info
+            yield info
 
     def cancel(self) -> Self:
         """Stop the job. Safe to repeat; a job that has ended stays as it is."""
         return self._update("POST", f"{self._path}/cancel")
 
-    def retry(self, **resources: Any) -> "Job[R]":
+    def retry(self, **resources: Unpack[ResourceOptions]) -> "Job[R]":
         """Start a new job that reuses this ended one's finished work, perhaps with other `workers`."""
         reply = self._transport.call(
             "POST",
@@ -162,16 +93,32 @@ class Job(Generic[R]):
 
     def follow_logs(self, *, rank: int | None = None) -> Iterator[str]:
         """Yield log lines as they come, until the job ends."""
-        query = {"follow": True} if rank is None else {"follow": True, "rank": rank}
-        with self._transport.stream(f"{self._path}/logs", params=query, timeout=None) as reply:
-            yield from reply.iter_lines()
+        return self._transport.follow(LogLines(self._path, rank))
 
     def artifacts(self) -> list[Artifact]:
         pages = self._transport.pages(f"{self._path}/artifacts", ArtifactPage)
         return [artifact for page in pages for artifact in page.artifacts]
 
     def read_artifact(self, name: str) -> bytes:
+        """Its SHA-256 is checked."""
         return b"".join(self._pieces(name))
+
+    def read_table(self, name: str) -> "pyarrow.Table":
+        """A Parquet artifact. Needs pyarrow."""
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise MusterError("Reading a table needs pyarrow: pip install pyarrow") from None
+        if not name.endswith(".parquet"):
+            raise MusterError(f"{name!r} is not a Parquet file; use read_artifact")
+        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self.read_artifact(name))).read()
+
+    def predictions(self) -> "pyarrow.Table":
+        """An evaluation's: a row for each sample, in the data's order."""
+        if self.kind != "evaluate":
+            raise MusterError(f"Only an evaluation has predictions, and job {self.id} is of kind {self.kind}")
+        self.result  # noqa: B018 (it says why if there are none yet)
+        return self.read_table("predictions.parquet")
 
     def save_artifacts(
         self, folder: str | os.PathLike[str], *, where: Callable[[Artifact], bool] | None = None
@@ -185,36 +132,32 @@ class Job(Generic[R]):
             raise CorruptArtifact(f"The artifact name {artifact.name!r} leads out of {folder}")
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.partial")
-        digest = hashlib.sha256()
         try:
             with partial.open("wb") as file:
-                for chunk in self._pieces(artifact.name):
-                    digest.update(chunk)
-                    file.write(chunk)
-            if digest.hexdigest() != artifact.sha256:
-                raise CorruptArtifact(f"{artifact.name} of job {self.id} does not match its recorded SHA-256")
+                file.writelines(self._pieces(artifact.name, artifact.sha256))
             return partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 
-    def _pieces(self, name: str) -> Iterator[bytes]:
+    def _pieces(self, name: str, sha256: str | None = None) -> Iterator[bytes]:
         """By ranges, so that a broken connection costs one of them, and a folder store needs no second port."""
         path, start, step = f"{self._path}/artifacts/{quote(name, safe='')}", 0, PIECE_BYTES
+        digest = hashlib.sha256()
         while True:
             reply = self._transport.call("GET", path, headers={"Range": f"bytes={start}-{start + step - 1}"})
+            sha256 = sha256 or next(
+                (each.headers[SHA256_HEADER] for each in (*reply.history, reply) if SHA256_HEADER in each.headers), None
+            )
+            digest.update(reply.content)
             yield reply.content
             start += len(reply.content)
             if reply.status_code != 206 or start >= int(reply.headers["Content-Range"].rpartition("/")[2]):
-                return
+                break
             if reply.history:  # S3 serves it, and takes a while to start each range
                 step = 16 * PIECE_BYTES
+        if digest.hexdigest() != sha256:
+            raise CorruptArtifact(f"{name} of job {self.id} does not match its recorded SHA-256")
 
     def _update(self, method: str, path: str, **options: Any) -> Self:
         self.info = JobInfo.model_validate_json(self._transport.call(method, path, **options).content)
         return self
-
-    def _raise_if_unsuccessful(self) -> None:
-        if self.state is State.CANCELLED:
-            raise JobCancelled(self)
-        if self.state is State.FAILED:
-            raise JobFailed(self)

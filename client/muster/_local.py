@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from muster._client import Client
+from muster._extras import check_server_extra
 from muster.errors import Unavailable
 from muster.home import Home
 
@@ -32,6 +33,7 @@ def local(
     Without `home`, jobs and artifacts go to a temporary folder and vanish with the block.
     `allow_networks` are the CIDRs that jobs may fetch from besides public addresses.
     """
+    check_server_extra()
     with tempfile.TemporaryDirectory(prefix="muster-") as scratch:
         place = Home.find(home or Path(scratch, "home"))
         token = place.token() or secrets.token_urlsafe(32)
@@ -47,7 +49,7 @@ def local(
         output = Path(scratch, "output")
         with (
             output.open("wb") as sink,
-            # Leaving this block closes the server's standard input, which stops it; so does our death.
+            # Closing the server's standard input stops it, and so does our death.
             subprocess.Popen(
                 [sys.executable, "-m", "muster", "serve", "--home", str(place.path), "--stop-with-stdin"],
                 env=environment,
@@ -56,9 +58,12 @@ def local(
                 stderr=sink,
                 start_new_session=True,
             ) as server,
-            Client(_url_once_ready(server, output), token) as client,
         ):
-            yield client
+            try:
+                with Client(_url_once_ready(server, output), token) as client:
+                    yield client
+            finally:
+                server.communicate()  # after Ctrl-C, Popen itself would not wait, and its home would go from under it
 
 
 def _url_once_ready(server: "subprocess.Popen[bytes]", output: Path) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from muster._job import Job
+from muster._job_view import JobView
 from muster.wire.requests import JobRequest, ResourceRequest
 from muster.wire.uris import scheme_of
 
@@ -38,7 +38,7 @@ def resolved(request: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         body["params"] = {name: _param(name, value, folder) for name, value in params.items()}
     if after := body.get("after"):
         parents = after if isinstance(after, list | tuple) else [after]
-        body["after"] = [parent.id if isinstance(parent, Job) else parent for parent in parents]
+        body["after"] = [parent.id if isinstance(parent, JobView) else parent for parent in parents]
     return body
 
 
@@ -58,7 +58,7 @@ def _param(name: str, value: Any, folder: Path) -> Any:
     if name == "manifest" and isinstance(value, str) and value.startswith("hf:"):
         return value
     if name in (*_URI_PARAMS, "output"):
-        if isinstance(value, Job):
+        if isinstance(value, JobView):
             return value.uri
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value and not scheme_of(value)):
             return _absolute(value, folder)

@@ -2,18 +2,29 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import httpx
 from pydantic import ValidationError
 
-from muster.errors import BadRequest, Conflict, Forbidden, NotFound, OverCap, RequestError, Unauthorized, Unavailable
+from muster._feeds import Feed
+from muster.errors import (
+    BadRequest,
+    Conflict,
+    Forbidden,
+    MusterError,
+    NotFound,
+    OverCap,
+    RequestError,
+    Unauthorized,
+    Unavailable,
+)
 from muster.wire.base import Page
 from muster.wire.problems import Problem
 from muster.wire.redaction import redact
 
 P = TypeVar("P", bound=Page)
+T = TypeVar("T")
 
 _REFUSALS = {
     400: BadRequest,
@@ -27,29 +38,75 @@ _REFUSALS = {
 }
 
 
+class Patience:
+    """Judges each try at one request: it has succeeded, is refused, or is worth another after a pause."""
+
+    def __init__(self, transport: "Transport") -> None:
+        self._transport = transport
+        self._failing_since: float | None = None
+        self._pause_s = 0.05
+
+    def after_reply(self, response: httpx.Response) -> float:
+        """For one that is no success, and has been read."""
+        problem = _problem_in(response)
+        if not _may_pass(response):
+            raise _REFUSALS.get(response.status_code, RequestError)(problem)
+        return self._pause(problem.detail)
+
+    def after_error(self, error: httpx.TransportError) -> float:
+        place, advice = error.request.url.netloc, "Is `muster serve` running there?"
+        if place != httpx.URL(self._transport.url).netloc:
+            advice = f"Its store at {place.decode()} is out of reach; the operator can set MUSTER_PUBLIC_STORE_URL"
+        return self._pause(f"{str(error) or type(error).__name__}. {advice}")
+
+    def _pause(self, trouble: str) -> float:
+        transport, self._pause_s = self._transport, min(self._pause_s * 2, 2)
+        self._failing_since = self._failing_since or time.monotonic()
+        # An address that has never answered is more likely wrong than restarting.
+        limit_s = transport.retry_s if transport.has_answered else min(transport.retry_s, 2)
+        if time.monotonic() + self._pause_s - self._failing_since > limit_s:
+            raise Unavailable(f"Muster at {redact(transport.url)} is unavailable: {trouble}")
+        return self._pause_s
+
+
 class Transport:
     """Every request is retried, so each must be safe to repeat; submits carry an idempotency key."""
 
     def __init__(self, url: str, token: str | None, retry_s: float) -> None:
-        self._shown_url = redact(url)
-        self._retry_s = retry_s
-        self._reached = False
-        self._http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=httpx.Timeout(90, connect=10),  # outlasts a 60 s long poll
-            follow_redirects=True,  # httpx drops the token on the way to a presigned URL
-        )
+        self.url = url
+        self.retry_s = retry_s
+        self.has_answered = False
+        self.options: dict[str, Any] = {
+            "base_url": url,
+            "headers": {"Authorization": f"Bearer {token}"} if token else {},
+            "timeout": httpx.Timeout(90, connect=10),  # outlasts a 60 s long poll
+            "follow_redirects": True,  # httpx drops the token on the way to a presigned URL
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),  # each wait holds one
+        }
+        self._http = httpx.Client(**self.options)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._http.is_closed
 
     def close(self) -> None:
         self._http.close()
 
     def call(self, method: str, path: str, **options: Any) -> httpx.Response:
         """`path` may also be a presigned URL, which does not get the token."""
-        request = self._http.build_request(method, path, **options)
+        self.check_open()
+        request, patience = self._http.build_request(method, path, **options), Patience(self)
         if not path.startswith("/"):
             request.headers.pop("Authorization", None)
-        return self._send(request, stream=False)
+        while True:
+            try:
+                response = self._http.send(request)
+                self.has_answered = True
+                if response.is_success:
+                    return response
+                time.sleep(patience.after_reply(response))
+            except httpx.TransportError as error:
+                time.sleep(patience.after_error(error))
 
     def pages(self, path: str, page_type: type[P], **query: Any) -> Iterator[P]:
         while True:
@@ -59,46 +116,26 @@ class Transport:
                 return
             query["cursor"] = page.next_cursor
 
-    @contextmanager
-    def stream(self, path: str, **options: Any) -> Iterator[httpx.Response]:
-        response = self._send(self._http.build_request("GET", path, **options), stream=True)
-        try:
-            yield response
-        except httpx.TransportError as error:
-            raise Unavailable(f"The connection to {self._shown_url} broke: {error}") from error
-        finally:
-            response.close()
-
-    def _send(self, request: httpx.Request, *, stream: bool) -> httpx.Response:
-        failing_since = None
-        pause = 0.1
-        while True:
+    def follow(self, feed: Feed[T]) -> Iterator[T]:
+        self.check_open()
+        patience = Patience(self)
+        while request := feed.next_request():
             try:
-                response = self._http.send(request, stream=stream)
-                self._reached = True
-                if response.is_success:
-                    return response
-                response.read()
-                problem = _problem_in(response)
-                if not _may_pass(response):
-                    raise _REFUSALS.get(response.status_code, RequestError)(problem)
-                trouble = problem.detail
+                with self._http.stream("GET", **request) as response:
+                    if not response.is_success:
+                        response.read()
+                        time.sleep(patience.after_reply(response))
+                        continue
+                    patience = Patience(self)
+                    for chunk in response.iter_bytes():
+                        yield from feed.take(chunk)
+                yield from feed.finish()
             except httpx.TransportError as error:
-                trouble = f"{str(error) or type(error).__name__}. {self._advice(error.request.url)}"
-            failing_since = failing_since or time.monotonic()
-            # An address that has never answered is more likely wrong than restarting.
-            patience = self._retry_s if self._reached else min(self._retry_s, 2)
-            if time.monotonic() + pause - failing_since > patience:
-                raise Unavailable(f"Muster at {self._shown_url} is unavailable: {trouble}")
-            time.sleep(pause)
-            pause = min(pause * 2, 2)
+                time.sleep(patience.after_error(error))
 
-    def _advice(self, unreachable: httpx.URL) -> str:
-        if unreachable.netloc == self._http.base_url.netloc:
-            return "Is `muster serve` running there?"
-        return (
-            f"Its store at {unreachable.netloc.decode()} is out of reach; the operator can set MUSTER_PUBLIC_STORE_URL"
-        )
+    def check_open(self) -> None:
+        if not self.is_open:
+            raise MusterError("This client has been closed; fetch what you need inside its `with` block")
 
 
 def _may_pass(response: httpx.Response) -> bool:

@@ -12,10 +12,9 @@ MusterError
 
 from typing import TYPE_CHECKING, Any
 
-from muster.wire.problems import Problem
-
 if TYPE_CHECKING:
-    from muster._job import Job
+    from muster._job_view import JobView
+    from muster.wire.problems import Problem
 
 
 class MusterError(Exception):
@@ -25,7 +24,7 @@ class MusterError(Exception):
 class RequestError(MusterError):
     """The service refused a request."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: "Problem") -> None:
         super().__init__(problem.detail)
         self.problem = problem
 
@@ -61,8 +60,8 @@ class Unavailable(MusterError):
 class JobFailed(MusterError):
     """The job ended without succeeding. `error` says why; `job` still gives its logs and artifacts."""
 
-    def __init__(self, job: "Job[Any]") -> None:
-        self.job = job
+    def __init__(self, job: "JobView[Any]") -> None:
+        self.job: Any = job  # a Job, or from an AsyncClient an AsyncJob
         self.error = job.error
         outcome = f"failed ({job.error.code}): {job.error.message}" if job.error else "was cancelled"
         super().__init__(f"Job {job.id} {outcome}")

@@ -20,6 +20,7 @@ from muster_service.settings import Deployment, Settings, StartupError
 from muster_workers.gang.rank_actor import RankActor
 
 _APP = "muster"
+_RAYS_PRINTER = "ray_print_logs"
 _OBJECT_STORE_BYTES = 2**29  # bulk data goes through the store, not through Ray
 _QUIET: dict[str, Any] = {"log_level": "WARNING", "enable_access_log": False}
 
@@ -39,7 +40,8 @@ def ray_cluster(settings: Settings) -> Iterator[str | None]:
             except (OSError, RayError, RuntimeError, ValueError) as error:
                 what = f"join Ray at {settings.ray_address}" if settings.ray_address else "start Ray"
                 raise StartupError(f"Cannot {what}: {error}") from error
-            global_worker_stdstream_dispatcher.add_handler("ray_print_logs", _show_service_log)
+            global_worker_stdstream_dispatcher.remove_handler(_RAYS_PRINTER)
+            global_worker_stdstream_dispatcher.add_handler(_RAYS_PRINTER, _show_service_log)
             yield f"http://{context.dashboard_url}" if context.dashboard_url else None
         finally:
             descendants.update(psutil.Process().children(recursive=True))  # before Ray's exit orphans them

@@ -15,6 +15,7 @@ from muster.home import Home
 from muster.wire.uris import scheme_of
 from muster_service import embedded, file_server, preflight
 from muster_service.settings import Deployment, Settings
+from muster_workers.garbage import seldom_collecting
 
 # A cluster that we join was started elsewhere, and has not inherited these.
 _PASSED_ON = ("AWS_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -53,7 +54,9 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     else:
         environment = embedded.isolate(home.path, dashboard=settings.dashboard)
 
-    from muster_service import launch  # imports Ray, which reads its variables then
+    with seldom_collecting():
+        from muster_service import launch  # these import Ray, which reads its variables then
+        from muster_service.pages import tickets
 
     rays_dashboard = stack.enter_context(launch.ray_cluster(settings))
     settings.dashboard_url = settings.dashboard_url or rays_dashboard
@@ -67,6 +70,7 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     ray_token = os.environ.get("RAY_AUTH_TOKEN_PATH")
     print("Muster is ready. Ctrl-C stops it.")
     print(f"  API        {url}")
+    print(f"  Jobs page  {url}/sign-in?ticket={tickets.operators(token.get_secret_value(), tickets.LINK_S)}")
     print(
         f"  Dashboard  {settings.dashboard_url or 'none'}" + (f"  (its token is in {ray_token})" if ray_token else "")
     )

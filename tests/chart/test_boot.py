@@ -89,16 +89,17 @@ def test_the_dashboard_finds_a_job_on_a_warm_gang_and_shows_its_own_log(old, sit
 
     def tasks():
         found = [task for task in listed(old, "tasks") if job.id in task["name"] and task["state"] == "FINISHED"]
-        return len(found) == 2 and sorted(found, key=lambda task: task["name"])
+        return len(found) == 4 and sorted(found, key=lambda task: task["name"])
 
-    task, _ = until(tasks)
+    task, *_ = until(tasks)
     assert task["name"] == f"download {job.id} (<b>cats) rank 0 on {job.info.gang.split()[0]}"
     [actor] = (each for each in listed(old, "actors") if each["actor_id"] == task["actor_id"])
     [group] = (each for each in listed(old, "placement_groups") if each["name"] == job.info.gang)
     assert (actor["name"][:-3], actor["placement_group_id"]) == (job.info.gang, group["placement_group_id"])
     assert not [each for each in listed(old, "tasks") if re.search("pulse|next_ending", each["name"])]
 
-    log = old.dashboard.get("/api/v0/logs/file", params={"task_id": task["task_id"], "suffix": "err"}).text
+    query = {"task_id": task["task_id"], "suffix": "err"}  # the rank itself reports where its share of the log lies
+    log = until(lambda: "Unit 0 done" in (text := old.dashboard.get("/api/v0/logs/file", params=query).text) and text)
     records = list(map(json.loads, log.splitlines()))
     assert {(each["job_id"], each["rank"]) for each in records} == {(job.id, 0)}
     assert [f"[rank 0] {each['message']}" for each in records] == job.logs(rank=0).splitlines()
@@ -116,7 +117,6 @@ def test_the_dashboard_finds_a_job_on_a_warm_gang_and_shows_its_own_log(old, sit
             page.get_by_text(table).click()
         for name in (task["name"], job.info.gang):
             expect(page.get_by_role("cell", name=name, exact=True)).to_be_visible()
-        page.screenshot(path="/tmp/job2.png", full_page=True)
 
 
 def test_the_pods_output_is_json_with_the_jobs_id(old):
@@ -171,10 +171,10 @@ def test_an_upgrade_hands_every_job_over_at_no_cost(old, clusters, tmp_path):
     until(lambda: "Unit 2 reused" in held.job.logs())
     assert not is_alive(old_rank.pid)
     assert "attempt 1 ended. A newer cluster takes over" in held.job.logs()
-    assert (old.client.cluster().free.cpus, queued.refresh().state) == (
-        2,
-        "queued",
-    )  # there is room, and it is not used
+    later = old.client.netcheck(**QUICK, workers=1)
+    waits_because(later, "waiting for running jobs")
+    assert old.client.cluster().free.cpus == 2  # there is room, and it is not used
+    later.cancel()
     assert [metrics_of(each)["muster_schedulers", "superseded"] for each in (old, new)] == [1, 1]
     held.release()
     held.assert_finished_once()

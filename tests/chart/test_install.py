@@ -111,6 +111,7 @@ def test_nothing_is_exposed_until_it_is_asked_for_and_monitoring_needs_its_api(k
             "image.repository=,database.secret=,store.uri=",
             ["image.repository is", "database.secret is", "store.uri is"],
         ),
+        ("store.region=", ["store.region is required"]),
         ("ingress.enabled=true", ["ingress.host is required"]),
         ("workerGroups.cpu.minReplicas=11", ["workerGroups.cpu.minReplicas is above"]),
         ("workerGroups.cpu.maxReplicas=0", ["workerGroups needs a group"]),

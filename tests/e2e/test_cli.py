@@ -1,5 +1,8 @@
 import json
+import os
+import signal
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -54,6 +57,39 @@ def test_a_job_file_can_be_rehearsed_detached_and_cancelled(service, tmp_path):
     assert service.cli("cancel", job_id).stdout == f"{job_id} cancelled\n"
 
 
+def test_ctrl_c_says_what_became_of_a_pipeline_and_a_refused_one_leaves_nothing_queued(service, tmp_path):
+    jobs = """jobs:
+      b: {kind: netcheck, params: {}, after: a}
+      a: {kind: netcheck, params: {}, resources: {workers: 999}}"""
+    (file := tmp_path / "jobs.yaml").write_text(jobs)
+    environment = os.environ | {"MUSTER_HOME": str(service.home.path)}
+    # Under nohup or in the background, a child would inherit a deaf ear for SIGINT.
+    listening = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [*MUSTER, "submit", file], env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=listening
+    ) as command:
+        assert "cannot fit" in command.stderr.readline()
+        command.send_signal(signal.SIGINT)
+        said = command.stderr.read()
+    b, a = service.client.jobs(limit=2)
+    assert (command.returncode, "2 jobs go on" in said, b.info.after) == (130, True, [a.id])
+    assert service.cli(*said.partition("To stop:  muster")[2].split()).stdout == f"{a.id} cancelled\n{b.id} cancelled\n"
+
+    file.write_text(jobs.replace("after: a", "after: [a, typo]"))
+    refused = service.cli("submit", file)
+    assert (refused.returncode, "job b of the file: after: there is no job 'typo'" in refused.stderr) == (2, True)
+    assert service.client.cluster().queue_length == 0
+
+
+def test_the_shell_completes_commands_values_and_ids(service, monkeypatch):
+    job = service.client.netcheck(workers=999)
+    monkeypatch.setenv("_MUSTER_COMPLETE", "complete_bash")
+    for typed, wanted in ("ev", "evaluate"), ("evaluate --task mul", "multiple-choice"), (f"show {job.id[:8]}", job.id):
+        monkeypatch.setenv("COMP_WORDS", f"muster {typed}")
+        monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+        assert service.cli().stdout.split() == [wanted]
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
@@ -62,6 +98,7 @@ def test_a_job_file_can_be_rehearsed_detached_and_cancelled(service, tmp_path):
         (["analyze", "resnet50"], 2, "did you mean 'torchvision:resnet50'?"),
         (["analyze", "timm:x", "--set", "prority=1"], 2, "prority"),
         (["submit", "/no/such.yaml"], 2, "/no/such.yaml"),
+        (["netcheck", "--local", "--detach"], 2, "neither --local nor --save"),
         (["show"], 2, "Missing argument"),
     ],
 )

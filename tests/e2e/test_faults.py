@@ -56,7 +56,7 @@ def test_a_cancel_ends_the_ranks_and_a_retry_at_another_size_reuses_their_work(c
     assert held.job.cancel().state == "cancelled"
     until(lambda: not any(is_alive(rank.pid) for rank in ranks))
     assert any("Unit 2 done" in line for line in list(followed))
-    assert [artifact.name for artifact in held.job.artifacts()] == ["logs.txt", "result.json"]
+    assert [artifact.name for artifact in held.job.artifacts()] == ["logs.txt", "report.html", "result.json"]
     held.release()
     retried = held.job.retry(workers=2)
     held.assert_finished_once(retried)

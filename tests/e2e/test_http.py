@@ -126,15 +126,21 @@ def test_artifacts_page_and_are_verified_and_deleted_with_their_job(service, tmp
     path = f"/v1/jobs/{job.id}/artifacts"
     first = service.http.get(path, params={"limit": 1}).json()
     second = service.http.get(path, params={"cursor": first["next_cursor"]}).json()
-    assert [each["name"] for each in first["artifacts"] + second["artifacts"]] == ["logs.txt", "result.json"]
+    assert [each["name"] for each in first["artifacts"] + second["artifacts"]] == [
+        "logs.txt",
+        "report.html",
+        "result.json",
+    ]
     assert "did you mean 'result.json'?" in problem(service.http.get(f"{path}/results.json"), 404)
     problem(service.http.get(f"{path}/..%2F..%2F..%2F..%2F..%2Ftoken"), 404)
 
-    stored = Path(second["artifacts"][0]["uri"].removeprefix("file://"))
+    stored = Path(second["artifacts"][1]["uri"].removeprefix("file://"))
     stored.write_bytes(stored.read_bytes().replace(b"true", b"TRUE"))
     with pytest.raises(muster.CorruptArtifact):
         job.save_artifacts(tmp_path)
-    assert [file.name for file in tmp_path.iterdir()] == ["logs.txt"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["logs.txt", "report.html"]
+    with pytest.raises(muster.CorruptArtifact):
+        job.read_artifact("result.json")
 
     job.delete()
     assert not (service.home.path / "store/jobs" / job.id).exists()

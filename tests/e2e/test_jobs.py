@@ -1,12 +1,10 @@
 """The three jobs on real input, through HTTP, on both kinds of store."""
 
 import hashlib
-import io
 import json
 import time
 
 import httpx
-import pyarrow.parquet as pq
 import pytest
 import webdataset
 
@@ -43,6 +41,7 @@ def test_resnet50_is_counted_exactly(either):
             "flop_tree.txt",
             "result.json",
             "logs.txt",
+            "report.html",
         )
     }
     reply = either.http.get(f"{path}/result.json")
@@ -94,7 +93,7 @@ def test_webdataset_reads_a_download_and_an_evaluation_waits_for_it(either, site
     assert [sample["png"] for sample in samples] == images
     assert [json.loads(sample["json"])["url"] for sample in samples] == urls
     assert (shards.progress.done, shards.progress.total, shards.result.shards) == (30, 30, 4)
-    predictions = pq.read_table(io.BytesIO(scores.wait().read_artifact("predictions.parquet")))
+    predictions = scores.wait().predictions()
     assert predictions["label"].to_pylist() == [number % 7 for number in range(30)]
     assert predictions["sample"].to_pylist() == [sample["__key__"] for sample in samples]
 

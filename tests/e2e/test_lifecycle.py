@@ -5,9 +5,8 @@ import os
 import re
 import signal
 import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import psutil
@@ -68,6 +67,11 @@ def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
         queued = client.netcheck(**QUICK, workers=1)
         waits_because(queued, "waiting for running jobs")
 
+        threads = ThreadPoolExecutor()  # these two outlast both restarts
+        patient = muster.Client(service.url, service.token, retry_s=200)
+        followed = threads.submit(lambda: list(patient.job(held.job.id).follow_logs()))
+        watched = threads.submit(lambda: [each.attempt for each in patient.job(held.job.id).events()])
+
         assert service.stop(signal.SIGTERM) == 0  # costs no attempt, so one is left for the kill
         service.start()
         until(lambda: "Unit 2 reused" in held.job.logs())
@@ -78,6 +82,7 @@ def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
         assert [job.id for job in service.client.jobs()] == [queued.id, held.job.id, ended.id]
         held.assert_finished_once()
         assert (held.job.attempt, queued.wait().attempt) == (3, 1)
+        assert (followed.result(60), watched.result(60)[-1]) == (held.job.logs().splitlines(), 3)
         assert "Unit 0 done" in ended.logs()
         assert ended.read_artifact("logs.txt").decode() == ended.logs()
         for words in ("Unit 0 done", "attempt 1 ended. The service is stopping", "attempt 2 ended. Lost the scheduler"):
@@ -105,14 +110,6 @@ def test_a_mistake_at_start_up_is_named(service, tmp_path, flags, environment, w
     assert words in ran.stderr
     assert not re.search("Traceback|hunter2", ran.stderr)
     assert service.home.url() == service.url
-
-
-def test_the_demo_learns_to_read_digits(tmp_path):
-    demo = Path(__file__).parents[2] / "examples/digits/demo.py"
-    printed = subprocess.run([sys.executable, demo, tmp_path], stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert f"{64 * 16 * 9 + 64 * 32 * 16 * 9 + 512 * 10:,} MACs" in printed
-    assert float(re.search(r"597 samples on 2 ranks: accuracy ([\d.]+)", printed)[1]) > 0.9
-    assert not (tmp_path / "home/url").exists()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 from muster_workers.profiling.matching import matched
 from muster_workers.profiling.recorder import Call, Recording
-from muster_workers.profiling.report import report
+from muster_workers.profiling.summary import summarize
 from tests.support import programs
 from tests.support.jobs import numbers_table, scripted
 
@@ -13,7 +13,7 @@ from tests.support.jobs import numbers_table, scripted
 def reported(recordings):
     saved = {}
     context = SimpleNamespace(group=SimpleNamespace(gather=lambda _: recordings), save_artifact=saved.__setitem__)
-    return report(recordings[0], context), saved
+    return summarize(recordings[0], context), saved
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

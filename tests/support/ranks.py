@@ -24,6 +24,7 @@ from muster_workers.failures import as_job_error
 from muster_workers.meter import Meter
 from muster_workers.runner import Runner
 from muster_workers.storage import open_storage
+from tests.support.reports import Report
 
 _here = SimpleNamespace(runner=None)
 
@@ -43,7 +44,7 @@ def _run(assignment, meeting_uri):
     try:
         return _here.runner.run(assignment, meeting_uri, meter, lambda _: sys.executable), meter.done
     except Exception as error:
-        return SimpleNamespace(result=None, artifacts={}, error=as_job_error(error)), meter.done
+        return SimpleNamespace(result=None, artifacts={}, error=as_job_error(error), report=[]), meter.done
 
 
 def _call(function, meeting_uri, rank, size, arguments):
@@ -62,6 +63,7 @@ class Ended:
     artifacts: dict
     store: str
     done_by_rank: list[int]
+    report: list
 
     def read(self, name):
         return open_storage(self.store).get(self.artifacts[name].key)
@@ -129,8 +131,17 @@ class Ranks:
         running = [process.submit(_run, assignment, uri) for process in others]
         outcome, done = _run(assignment, uri)
         done_by_rank = [done, *(each.result(120)[1] for each in running)]
+        Report(outcome.report)  # so that every test of a kind is one of its report too
         self._published[assignment.job_id] = outcome.artifacts
-        return Ended(assignment.job_id, outcome.result, outcome.error, outcome.artifacts, self.store, done_by_rank)
+        return Ended(
+            assignment.job_id,
+            outcome.result,
+            outcome.error,
+            outcome.artifacts,
+            self.store,
+            done_by_rank,
+            outcome.report,
+        )
 
     def call(self, function, *arguments, ranks):
         """What the function gives on each rank of a formed group."""

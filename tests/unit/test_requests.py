@@ -86,7 +86,7 @@ def test_keywords_are_sorted_into_params_resources_and_job_fields(tmp_path):
 def test_job_files_read_alike_however_they_were_saved(tmp_path, text, encoding):
     (tmp_path / "job").write_bytes(text.encode(encoding))
     expected = {"kind": "download", "name": "2026-01-31", "params": {"manifest": str(tmp_path / "café.csv")}}
-    assert read_job_file(tmp_path / "job") == expected
+    assert read_job_file(tmp_path / "job") == [expected]
 
 
 @pytest.mark.parametrize(
@@ -108,11 +108,16 @@ def test_a_job_file_past_a_limit_is_refused(tmp_path, text, words):
 
 def test_every_exported_error_descends_from_muster_error():
     errors = [each for name in muster.__all__ if isinstance(each := getattr(muster, name), type)]
-    assert {each for each in errors if not issubclass(each, muster.MusterError)} == {muster.Client, muster.Job}
+    assert {each for each in errors if not issubclass(each, muster.MusterError)} == {
+        muster.AsyncClient,
+        muster.AsyncJob,
+        muster.Client,
+        muster.Job,
+    }
 
 
 @pytest.mark.parametrize(
-    ("module", "heavy"), [("muster.cli", {"torch", "ray", "boto3"}), ("muster_service.launch", {"torch"})]
+    ("module", "heavy"), [("muster.cli.running", {"torch", "ray", "boto3"}), ("muster_service.launch", {"torch"})]
 )
 def test_light_processes_stay_light(module, heavy):
     program = f"import sys, {module}; print(*sys.modules)"

@@ -5,6 +5,7 @@ from typing import Any
 
 from muster.wire.jobs import JobError
 from muster_workers.confinement import Confinement
+from muster_workers.reports.blocks import Block
 from muster_workers.storage import Stored
 
 Artifacts = dict[str, Stored]
@@ -38,3 +39,4 @@ class Outcome:
     result: dict[str, Any] | None = None
     artifacts: Artifacts = field(default_factory=dict)
     error: JobError | None = None
+    report: list[Block] = field(default_factory=list)

@@ -1,7 +1,8 @@
 """Runs one attempt at a job on one rank."""
 
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 import torch
@@ -15,6 +16,7 @@ from muster_workers.data.inputs import Inputs
 from muster_workers.kinds import load_kind
 from muster_workers.meter import Meter
 from muster_workers.models.cache import ModelCache
+from muster_workers.reports.blocks import Block, Text
 from muster_workers.storage import open_storage
 
 
@@ -63,11 +65,19 @@ class Runner:
             )
             params = KINDS[assignment.kind].params.model_validate(assignment.params)
             findings = load_kind(assignment.kind)(params, context).run()
-        if findings is None:
-            return Outcome()
-        return Outcome(findings.result.model_dump(mode="json"), context.artifacts, findings.error)
+            if findings is None:
+                return Outcome()
+            report = list(_as_far_as_it_goes(findings.report))
+        return Outcome(findings.result.model_dump(mode="json"), context.artifacts, findings.error, report)
 
     def close(self) -> None:
         if self._group:
             self._group.close()
             self._group = None
+
+
+def _as_far_as_it_goes(report: Iterable[Block]) -> Iterator[Block]:
+    try:
+        yield from report
+    except Exception:  # the work is done, and its result is worth more than a picture
+        yield Text("The rest of this report could not be made", traceback.format_exc())

@@ -1,30 +1,62 @@
-"""The `muster` command."""
+"""The `muster` command.
+
+Modules that declare commands import little at their top, so that help and completion answer at once.
+"""
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
-from muster.cli import access, download, jobs, models, run, serve, submit, uploads
+from muster.cli import access, download, evaluate, jobs, models, netcheck, run, serve, submit, uploads
 from muster.errors import JobFailed, MusterError
 from muster.wire.redaction import redact
 
 app = typer.Typer(
-    help="Run model analysis, dataset downloads and distributed evaluation as jobs on Ray.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(version("muster-jobs"))
+        raise typer.Exit
+
+
+@app.callback()
+def _muster(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run model analysis, dataset downloads and distributed evaluation as jobs on Ray.
+
+    \b
+    Examples:
+      muster serve &
+      muster analyze torchvision:resnet50
+      muster download urls.csv --local
+
+    It talks to MUSTER_URL with MUSTER_TOKEN, or else to the service on this machine. The exit status is 0 for success,
+    1 if the job failed, 2 for bad usage or a refused request, and 130 after Ctrl-C.
+    """
+
+
 for command in (
     serve.serve,
     submit.submit,
     models.analyze,
     models.check,
     download.download,
-    submit.evaluate,
+    evaluate.evaluate,
     run.run,
-    submit.netcheck,
+    netcheck.netcheck,
     submit.retry,
     jobs.jobs,
     jobs.show,
@@ -42,7 +74,6 @@ for name, group in {"uploads": uploads.uploads, "token": access.token, "caps": a
 
 
 def main() -> None:
-    """Exit with 0 on success, 1 if the job failed, and 2 for bad usage or a request that could not be made."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may not fit the terminal's encoding
     try:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from muster import Client
-from muster.cli import display
+import muster
+from muster.cli.lazy import display
 from muster.cli.options import AsJson
 
 token = Typer(help="Create, list and revoke tokens. Needs the admin scope.", no_args_is_help=True)
@@ -29,9 +29,14 @@ def create_token(
     name: Annotated[str | None, Option(help="What the token is for.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a token and print its secret, this once. The code scope means trust in the whole cluster."""
+    """Make a token and print its secret, this once. The code scope means trust in the whole cluster.
+
+    \b
+    Example:
+      muster token create vision --scope read,submit,code
+    """
     wanted = [scope.strip() for text in scopes or ["read,submit"] for scope in text.split(",")]
-    made = Client().admin.create_token(owner, wanted, name)
+    made = muster.Client().admin.create_token(owner, wanted, name)
     if as_json:
         display.print_json(made)
     else:
@@ -44,13 +49,13 @@ def create_token(
 @token.command("list")
 def list_tokens(as_json: AsJson = False) -> None:
     """List tokens, without their secrets."""
-    (display.print_json if as_json else display.print_tokens)(Client().admin.tokens())
+    (display.print_json if as_json else display.print_tokens)(muster.Client().admin.tokens())
 
 
 @token.command("revoke")
 def revoke_token(token_id: Annotated[str, Argument(metavar="ID")]) -> None:
     """End a token. Its owner's jobs go on."""
-    Client().admin.revoke_token(token_id)
+    muster.Client().admin.revoke_token(token_id)
     print(f"{token_id} revoked")
 
 
@@ -59,18 +64,23 @@ def set_caps(
     owner: Owner,
     cpus: Annotated[float | None, Option(help="Over all the owner's running jobs.")] = None,
     gpus: Annotated[int | None, Option(help="Over all the owner's running jobs.")] = None,
-    queued_jobs: int | None = None,
+    queued_jobs: Annotated[int | None, Option(help="That may wait at once.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Replace all of an owner's caps. What is left out has none."""
-    display.print_caps([Client().admin.set_caps(owner, cpus=cpus, gpus=gpus, queued_jobs=queued_jobs)])
+    made = muster.Client().admin.set_caps(owner, cpus=cpus, gpus=gpus, queued_jobs=queued_jobs)
+    if as_json:
+        display.print_json(made)
+    else:
+        display.print_caps([made])
 
 
 @caps.command("list")
 def list_caps(as_json: AsJson = False) -> None:
     """List the owners that have caps."""
-    (display.print_json if as_json else display.print_caps)(Client().admin.caps())
+    (display.print_json if as_json else display.print_caps)(muster.Client().admin.caps())
 
 
 def whoami(as_json: AsJson = False) -> None:
     """Show this token's owner, scopes, caps and paths."""
-    (display.print_json if as_json else display.print_identity)(Client().whoami())
+    (display.print_json if as_json else display.print_identity)(muster.Client().whoami())

@@ -1,28 +1,32 @@
 """Jobs and the cluster, as text for people."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pydantic import BaseModel
 from pydantic_core import to_json
+from typer import echo, style
 
-from muster._progress import amount_and_speed, amount_done, status_of
+from muster._status import amount_and_speed, amount_done, status_of
+from muster.text_table import text_table
 from muster.wire.access import Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
 from muster.wire.evaluate import Comparison, Interval
 from muster.wire.jobs import JobInfo
 from muster.wire.uploads import UploadInfo
 
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # with which a label could steer the terminal
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # with which a label could steer the terminal
+_COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "starting": "cyan"}
+_LONGEST_NAME = 60
 
 
-def print_json(reply: BaseModel | Sequence[BaseModel]) -> None:
+def print_json(reply: object) -> None:
     print(to_json(reply, indent=2).decode())
 
 
-def print_job(job: JobInfo) -> None:
+def print_job(job: JobInfo, page_url: str | None) -> None:
     facts = {
         "job": f"{job.id} ({job.kind})",
         "name": job.name,
@@ -33,23 +37,26 @@ def print_job(job: JobInfo) -> None:
         "labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "retry of": job.retry_of,
         "ran for": _run_time(job),
-        "gang": job.gang,
-        "dashboard": job.dashboard_url,
+        "page": page_url,
+        "dashboard": page_url and job.dashboard_url,
     }
     if job.error:
         place = "" if job.error.rank is None else f" on rank {job.error.rank}"
         facts["error"] = f"{job.error.code}{place}: {job.error.message}"
-    _print_table([(name, value) for name, value in facts.items() if value])
+    lines = ((name, value.split("\n")) for name, value in facts.items() if value)
+    _print_table(
+        [(name * (not place), line) for name, own in lines for place, line in enumerate(own)], has_header=False
+    )
     if job.result:
         print()
-        _print_table(list(_flattened(_with_intervals(_without_listings(job.result)))))
+        _print_table(list(_flattened(_with_intervals(_without_listings(job.result)))), has_header=False)
         for listing in _listings(job.result):
             print()
-            _print_table(
-                [[name.upper() for name in listing[0]], *(list(map(_readable, row.values())) for row in listing)]
-            )
+            header = [name.upper().replace("_", " ").replace("GB PER S", "GB/S") for name in listing[0]]
+            alignments = "".join("<" if isinstance(value, str) else ">" for value in listing[0].values())
+            _print_table([header, *(list(map(_readable, row.values())) for row in listing)], alignments)
     if job.error and job.error.traceback:
-        print(f"\n{job.error.traceback.rstrip()}")
+        print("", *(_CONTROLS.sub(" ", line) for line in job.error.traceback.splitlines()), sep="\n")
 
 
 def print_jobs(jobs: Sequence[JobInfo]) -> None:
@@ -65,11 +72,11 @@ def print_jobs(jobs: Sequence[JobInfo]) -> None:
             _minute(job.created_at),
             _run_time(job),
             amount_done(job),
-            job.name or "",
+            _clipped(job.name or job.params.get("model", "")),
         )
         for job in jobs
     ]
-    _print_table([("ID", "KIND", "STATE", "OWNER", "CREATED", "RAN FOR", "PROGRESS", "NAME"), *rows])
+    _print_table([("ID", "KIND", "STATE", "OWNER", "CREATED", "RAN FOR", "PROGRESS", "NAME"), *rows], "<<<<<>")
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -78,7 +85,7 @@ def print_comparison(comparison: Comparison) -> None:
         (name, *map(_readable, (each.a, each.b)), _readable(each.difference, "+"), _range(each.interval, "+"))
         for name, each in comparison.metrics.items()
     ]
-    _print_table([("METRIC", "A", "B", "B - A", "95% INTERVAL"), *rows])
+    _print_table([("METRIC", "A", "B", "B - A", "95% INTERVAL"), *rows], "<>>>")
     if comparison.right_only_in_a or comparison.right_only_in_b:
         print(f"\nOnly A gets {comparison.right_only_in_a:,} right, and only B {comparison.right_only_in_b:,}.")
     if comparison.flipped:
@@ -143,7 +150,7 @@ def print_identity(identity: Identity) -> None:
         "caps": _readable(identity.caps.model_dump(exclude={"owner"})) or "none",
         "paths": "all" if identity.paths is None else ", ".join(identity.paths) or "none; local files are uploaded",
     }
-    _print_table(list(facts.items()))
+    _print_table(list(facts.items()), has_header=False)
 
 
 def print_uploads(uploads: Sequence[UploadInfo]) -> None:
@@ -151,18 +158,26 @@ def print_uploads(uploads: Sequence[UploadInfo]) -> None:
         (each.owner, f"{each.size:,}", _minute(each.used_at) if each.complete else "incomplete", each.uri)
         for each in uploads
     ]
-    _print_table([("OWNER", "BYTES", "LAST USED", "URI"), *rows])
+    _print_table([("OWNER", "BYTES", "LAST USED", "URI"), *rows], "<>")
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 3]}..."
 
 
 def _minute(time: datetime | None) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M}" if time else ""
 
 
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        print(_CONTROLS.sub(" ", line))
+def _print_table(rows: Sequence[Sequence[str]], alignments: str = "", *, has_header: bool = True) -> None:
+    """Colours show only on a terminal."""
+    plain = [[_CONTROLS.sub(" ", cell) for cell in row] for row in rows]
+    for number, (row, line) in enumerate(zip(plain, text_table(plain, alignments).split("\n"), strict=False)):
+        if has_header and number == 0:
+            line = style(line, bold=True)
+        elif state := next((cell for cell in row[:3] if cell in _COLOURS), None):
+            line = line.replace(state, style(state, fg=_COLOURS[state]), 1)
+        echo(line, color=False if os.environ.get("NO_COLOR") else None)
 
 
 def _run_time(job: JobInfo) -> str:
@@ -179,19 +194,19 @@ def _listings(result: Mapping[str, Any]) -> list[list[dict[str, Any]]]:
 
 def _without_listings(result: Mapping[str, Any]) -> dict[str, Any]:
     profile = result.get("communication")
-    return {**result, "measurements": None, "communication": profile and profile | {"sites": None}}
+    # The report shows these three better.
+    in_report = dict.fromkeys(["per_class", "confusion_matrix", "provenance"])
+    return {**result, **in_report, "measurements": None, "communication": profile and profile | {"sites": None}}
 
 
 def _with_intervals(result: Mapping[str, Any]) -> dict[str, Any]:
-    """An evaluation's intervals stand beside its metrics, and its libraries on one line."""
+    """An evaluation's intervals stand beside its metrics."""
     shown = dict(result)
     if intervals := shown.pop("intervals", None):
         shown["metrics"] = {
             name: f"{_readable(value):10}{_range(intervals[name]) if isinstance(value, float) else ''}"
             for name, value in result["metrics"].items()
         }
-    if provenance := shown.get("provenance"):
-        shown["provenance"] = provenance | {"versions": _readable(provenance["versions"])}
     return shown
 
 
@@ -207,7 +222,7 @@ def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, "  ".join(map(_readable, value))
         elif isinstance(value, list):
             has_any = any(item is not None for item in value)  # a script returns nothing on each rank
-            yield from ((prefix + name, _readable(item)) for item in value if has_any)
+            yield from (((prefix + name) * (not place), _readable(item)) for place, item in enumerate(value) if has_any)
         elif value is not None and name != "format_version":
             yield prefix + name, _readable(value)
 

@@ -5,27 +5,26 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from muster.cli.job_command import Keywords, job_command
 from muster.cli.options import (
-    AsJson,
-    Detach,
-    Labels,
-    Name,
     Revision,
-    Settings,
-    Workers,
+    one_of,
 )
-from muster.cli.starting import follow, start
 
 
+@job_command
 def download(
     manifest: Annotated[
         str, Argument(help="A list or table of URLs, a folder of them, an S3 prefix, or hf://[datasets/]ORG/NAME.")
     ],
     output: Annotated[str | None, Option("--output", "-o", help="A folder or S3 prefix for a copy.")] = None,
-    format: Annotated[str | None, Option(help="webdataset, files or parquet.")] = None,
+    format: Annotated[
+        str | None,
+        Option(help="webdataset, files or parquet.", autocompletion=one_of("webdataset", "files", "parquet")),
+    ] = None,
     shard_size: Annotated[int | None, Option(help="Rows in each shard.")] = None,
-    url_column: str | None = None,
-    caption_column: str | None = None,
+    url_column: Annotated[str | None, Option(help="It is guessed if left out.")] = None,
+    caption_column: Annotated[str | None, Option(help="[default: caption]")] = None,
     patterns: Annotated[list[str] | None, Option("--pattern", help="Of files in a prefix or repository.")] = None,
     revision: Revision = None,
     content: Annotated[str | None, Option(help="any, or image to verify each file.")] = None,
@@ -38,38 +37,15 @@ def download(
         list[str] | None, Option("--header", metavar="'HOST=NAME: VALUE'", help="Goes to that host alone.")
     ] = None,
     robots_txt: Annotated[bool, Option("--robots-txt", help="Obey each site's robots.txt.")] = False,
-    workers: Workers = None,
-    name: Name = None,
-    labels: Labels = None,
-    settings: Settings = None,
-    detach: Detach = False,
-    as_json: AsJson = False,
-) -> None:
-    """Fetch many files into WebDataset shards, plain files or Parquet."""
-    job = start(
-        "download",
-        labels,
-        settings,
-        manifest=manifest,
-        output=output,
-        format=format,
-        shard_size=shard_size,
-        url_column=url_column,
-        caption_column=caption_column,
-        patterns=patterns,
-        revision=revision,
-        content=content,
-        resize=resize,
-        max_bytes=max_bytes,
-        max_failure_rate=max_failure_rate,
-        request_timeout_s=request_timeout_s,
-        per_host_rps=per_host_rps,
-        headers=_headers_by_host(headers or []),
-        robots_txt=robots_txt,
-        workers=workers,
-        name=name,
-    )
-    follow(job, detach, as_json)
+) -> Keywords:
+    """Fetch many files into WebDataset shards, plain files or Parquet.
+
+    \b
+    Examples:
+      muster download urls.csv --resize 256 -o shards/ -n 4
+      muster download hf://datasets/ORG/NAME --pattern 'data/*.parquet' --format files
+    """
+    return {"headers": _headers_by_host(headers or [])}
 
 
 def _headers_by_host(texts: list[str]) -> dict[str, dict[str, str]]:

@@ -12,7 +12,7 @@ import yaml
 from muster._requests import resolved
 from muster.errors import MusterError
 from muster.wire import limits
-from muster.wire.requests import TOO_DEEP
+from muster.wire.requests import TOO_DEEP, nests_deeper
 
 _TOO_LARGE = f"holds more than the {limits.REQUEST_BYTES >> 20} MiB that a request may have"
 
@@ -21,30 +21,44 @@ class _OverLimit(Exception):
     pass
 
 
-def read_job_file(file: Path) -> dict[str, Any]:
-    """The request in `file`, or on standard input for `-`. Relative paths start at the file's folder."""
+def read_job_file(file: Path) -> list[dict[str, Any]]:
+    """The requests in `file`, or on standard input for `-`. Relative paths start at the file's folder."""
     with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as source:
         content = source.read(limits.REQUEST_BYTES + 1)
     try:
         if len(content) > limits.REQUEST_BYTES:
             raise _OverLimit(_TOO_LARGE)
-        request = _decoded(content)
+        requests = [each for document in _decoded(content) for each in _jobs_in(document)]
+        if any(nests_deeper(each, limits.NESTING) for each in requests):
+            raise _OverLimit(TOO_DEEP)
     except (_OverLimit, RecursionError) as error:
         raise MusterError(f"{file} {error if isinstance(error, _OverLimit) else TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise MusterError(f"{file} is neither YAML nor JSON: {error}") from None
-    if not isinstance(request, dict):
-        raise MusterError(f"{file} must hold one job: a mapping with `kind` and `params`")
-    return resolved(request, file.parent)
+    if not requests or not all(isinstance(each, dict) for each in requests):
+        raise MusterError(f"{file} must hold a job, which is a mapping with `kind` and `params`, or a list of them")
+    if len(requests) > limits.PIPELINE_JOBS:
+        raise MusterError(f"{file} holds more than the limit of {limits.PIPELINE_JOBS:,} jobs")
+    return [resolved(each, file.parent) for each in requests]
 
 
-def _decoded(content: bytes) -> object:
+def _jobs_in(document: Any) -> list[Any]:
+    """One job, a list of them, or `jobs:` with a list or with a mapping from their names."""
+    if isinstance(document, dict) and document.keys() == {"jobs"}:
+        document = document["jobs"]
+        if isinstance(document, dict):
+            return [job | {"name": str(name)} if isinstance(job, dict) else job for name, job in document.items()]
+    return document if isinstance(document, list) else [] if document is None else [document]
+
+
+def _decoded(content: bytes) -> list[Any]:
     text = _text_of(content)
     try:
-        return json.loads(text)  # first, since YAML refuses JSON that is indented with tabs
+        return [json.loads(text)]  # first, since YAML refuses JSON that is indented with tabs
     except ValueError:
         _check_limits(text)
-        return yaml.load(io.StringIO(text), _Loader)  # from a stream, errors quote no line, and so no secret
+        # From a stream, errors quote no line, and so no secret.
+        return list(yaml.load_all(io.StringIO(text), _Loader))
 
 
 def _check_limits(text: str) -> None:

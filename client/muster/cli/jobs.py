@@ -1,33 +1,46 @@
 """The commands that look at jobs, or end them."""
 
+import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from muster import Client, MusterError
-from muster.cli import display
-from muster.cli.options import AsJson, JobId, Labels
-from muster.wire.base import suggestion
+import muster
+from muster.cli.lazy import display
+from muster.cli.options import AsJson, JobId, JobIds, Labels, one_of
+
+_STATES = ("queued", "starting", "running", "succeeded", "failed", "cancelled")
 
 
 def jobs(
-    state: str | None = None,
-    kind: str | None = None,
+    state: Annotated[str | None, Option(help=f"One of {', '.join(_STATES)}.", autocompletion=one_of(*_STATES))] = None,
+    kind: Annotated[str | None, Option(help="Such as evaluate.")] = None,
     labels: Labels = None,
     owner: Annotated[str | None, Option(help="For an admin, who sees everybody's.")] = None,
-    limit: Annotated[int, Option(min=1)] = 20,
+    limit: Annotated[int, Option(min=1, help="Jobs to list.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs, newest first."""
-    found = [job.info for job in Client().jobs(state=state, kind=kind, label=labels or (), owner=owner, limit=limit)]
+    """List jobs, newest first.
+
+    \b
+    Example:
+      muster jobs --state failed --label team=nlp
+    """
+    found = [
+        job.info for job in muster.Client().jobs(state=state, kind=kind, label=labels or (), owner=owner, limit=limit)
+    ]
     (display.print_json if as_json else display.print_jobs)(found)
 
 
 def show(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job, with its result or error."""
-    (display.print_json if as_json else display.print_job)(Client().job(job_id).info)
+    job = muster.Client().job(job_id)
+    if as_json:
+        display.print_json(job.info)
+    else:
+        display.print_job(job.info, job.page_url)
 
 
 def logs(
@@ -36,41 +49,57 @@ def logs(
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Print what a job's ranks have printed."""
-    job = Client().job(job_id)
-    if follow:
+    job = muster.Client().job(job_id)
+    if not follow:
+        print(job.logs(rank=rank), end="")
+        return
+    try:
         for line in job.follow_logs(rank=rank):
             print(line, flush=True)
-    else:
-        print(job.logs(rank=rank), end="")
+    except KeyboardInterrupt:
+        print(f"\nJob {job.id} goes on. To stop it: muster cancel {job.id}", file=sys.stderr)
+        raise Exit(130) from None
 
 
-def cancel(job_id: JobId, as_json: AsJson = False) -> None:
-    """Stop a job."""
-    job = Client().job(job_id).cancel()
+def cancel(job_ids: JobIds, as_json: AsJson = False) -> None:
+    """Stop one job or several."""
+    found = list(map(muster.Client().job, job_ids))
+    ended = [job.cancel().info for job in reversed(found)][::-1]  # a pipeline's last first, or it would fail instead
     if as_json:
-        display.print_json(job.info)
+        display.print_json(ended if len(ended) > 1 else ended[0])
     else:
-        print(f"{job.id} {job.state}")
+        print(*(f"{job.id} {job.state}" for job in ended), sep="\n")
 
 
 def get(
     job_id: JobId,
     patterns: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="Such as '*.tar'.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="[default: a folder named JOB]")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Save a job's artifacts: all of them, or those named."""
-    job = Client().job(job_id)
+    """Save a job's artifacts: all of them, or those named.
+
+    \b
+    Example:
+      muster get JOB report.html '*.parquet' -o results/
+    """
+    from muster.wire.base import suggestion
+
+    job = muster.Client().job(job_id)
     names = [artifact.name for artifact in job.artifacts()]
     if not names:
-        raise MusterError(f"job {job.id} has no artifacts; its state is {job.state}")
+        raise muster.MusterError(f"job {job.id} has no artifacts; its state is {job.state}")
     wanted: set[str] = set()
     for pattern in patterns or ["*"]:
         matches = [name for name in names if fnmatchcase(name, pattern)]
         if not matches:
-            raise MusterError(f"job {job.id} has no artifact {pattern!r}{suggestion(pattern, names)}")
+            raise muster.MusterError(f"job {job.id} has no artifact {pattern!r}{suggestion(pattern, names)}")
         wanted.update(matches)
-    for path in job.save_artifacts(output or job.id, where=lambda artifact: artifact.name in wanted):
-        print(path)
+    saved = job.save_artifacts(output or job.id, where=lambda artifact: artifact.name in wanted)
+    if as_json:
+        display.print_json(saved)
+    else:
+        print(*saved, sep="\n")
 
 
 def compare(
@@ -79,16 +108,20 @@ def compare(
     limit: Annotated[int, Option(min=0, help="Flipped samples to list.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Show how much B differs from A on the same samples, with 95% intervals, and which samples flipped."""
-    (display.print_json if as_json else display.print_comparison)(Client().compare(a, b, limit=limit))
+    """Compare two evaluations, sample by sample.
+
+    Shows how much B differs from A, with 95% intervals, and which samples flipped.
+    """
+    (display.print_json if as_json else display.print_comparison)(muster.Client().compare(a, b, limit=limit))
 
 
-def delete(job_id: JobId) -> None:
-    """Remove an ended job, with its logs and artifacts."""
-    Client().job(job_id).delete()
-    print(f"{job_id} deleted")
+def delete(job_ids: JobIds) -> None:
+    """Remove ended jobs, with their logs and artifacts."""
+    for job in list(map(muster.Client().job, job_ids)):
+        job.delete()
+        print(f"{job.id} deleted")
 
 
 def cluster(as_json: AsJson = False) -> None:
-    """Show the nodes, what is free on them, the queue and the warm gangs."""
-    (display.print_json if as_json else display.print_cluster)(Client().cluster())
+    """Show the nodes, what is free, the queue and the warm gangs."""
+    (display.print_json if as_json else display.print_cluster)(muster.Client().cluster())

@@ -1,11 +1,42 @@
 """Options that several commands share."""
 
 import json
-from typing import Annotated, Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, BadParameter, Option
 
-JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.")]
+import muster
+
+
+class Manner(NamedTuple):
+    """How a command runs its jobs."""
+
+    local: bool = False
+    save: Path | None = None
+    detach: bool = False
+    as_json: bool = False
+
+
+def one_of(*words: str) -> Callable[[str], list[str]]:
+    """For completion alone. The service judges the value, and suggests a better one."""
+    return lambda incomplete: [word for word in words if word.startswith(incomplete)]
+
+
+def _recent_jobs(incomplete: str) -> list[tuple[str, str]]:
+    try:
+        jobs = muster.Client(retry_s=0).jobs(limit=50)
+    except muster.MusterError:
+        return []
+    # Not their names, since some shells evaluate what a completion prints.
+    return [(job.id, f"{job.kind}, {job.state}") for job in jobs if job.id.startswith(incomplete)]
+
+
+JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.", autocompletion=_recent_jobs)]
+JobIds = Annotated[list[str], Argument(metavar="JOB...", help="The jobs' ids.", autocompletion=_recent_jobs)]
+Local = Annotated[bool, Option("--local", help="Run it here, with no server, and save its artifacts.")]
+Save = Annotated[Path | None, Option(metavar="FOLDER", help="Save its artifacts there. [default with --local: ./JOB]")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, Option("--detach", "-d", help="Print the job's id and do not wait.")]
 
@@ -26,7 +57,11 @@ Settings = Annotated[
 MODEL_HELP = "torchvision:NAME, timm:NAME, hf:REPO_OR_FOLDER, python:MODULE:FACTORY or exported:URI."
 Code = Annotated[str | None, Option(help="The .py file, folder or zip of a python: model or a custom task.")]
 Weights = Annotated[str | None, Option(help="A safetensors file, a state dict, or a folder of shards.")]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16.", autocompletion=one_of("float32", "bfloat16", "float16"))
+]
+BatchSize = Annotated[int | None, Option(help="Samples at once.")]
+SequenceLength = Annotated[int | None, Option(help="Tokens of an input that is inferred. [default: 128]")]
 Profile = Annotated[bool, Option("--profile", help="Record where the communication goes.")]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run an hf: model's own Python files.")]
@@ -51,5 +86,5 @@ def _json_or_text(value: str) -> Any:
     try:
         # As text, Python's False would be true to a constructor.
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
+    except (RecursionError, ValueError):
         return value

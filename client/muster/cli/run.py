@@ -6,10 +6,15 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from muster.cli.options import AsJson, Cpus, Detach, Gpus, Labels, Name, Profile, Settings, Workers, json_pairs, pairs
-from muster.cli.starting import follow, start
+from muster.cli.job_command import Keywords, job_command
+from muster.cli.options import (
+    Profile,
+    json_pairs,
+    pairs,
+)
 
 
+@job_command
 def run(
     entrypoint: Annotated[str, Argument(help="A script, or MODULE:FUNCTION.")],
     args: Annotated[list[str] | None, Argument(help="The script's own, after --.")] = None,
@@ -19,35 +24,22 @@ def run(
     pip: Annotated[list[str] | None, Option(metavar="REQUIREMENT", help="Repeat for more.")] = None,
     roles: Annotated[list[str] | None, Option("--role", metavar="NAME=COUNT", help="In rank order.")] = None,
     profile: Profile = False,
-    workers: Workers = None,
-    cpus_per_worker: Cpus = None,
-    gpus_per_worker: Gpus = None,
-    name: Name = None,
-    labels: Labels = None,
-    settings: Settings = None,
-    detach: Detach = False,
-    as_json: AsJson = False,
-) -> None:
-    """Run your own script as torchrun would, or a function, on every rank."""
+) -> Keywords:
+    """Run a script as torchrun would, or a function, on every rank.
+
+    \b
+    Examples:
+      muster run -n 4 train.py -- --lr 0.1
+      muster run -n 2 experiments:sweep --code src/ --kwarg seeds=3 --profile
+    """
     code, within = _located(entrypoint, code)
-    job = start(
-        "run",
-        labels,
-        settings,
-        code=code,
-        entrypoint=within,
-        args=args,
-        kwargs=json_pairs(kwargs),
-        env=pairs(env),
-        pip=pip,
-        roles=json_pairs(roles),
-        profile=profile,
-        workers=workers,
-        cpus_per_worker=cpus_per_worker,
-        gpus_per_worker=gpus_per_worker,
-        name=name,
-    )
-    follow(job, detach, as_json, with_logs=True)
+    return {
+        "code": code,
+        "entrypoint": within,
+        "kwargs": json_pairs(kwargs),
+        "env": pairs(env),
+        "roles": json_pairs(roles),
+    }
 
 
 def _located(entrypoint: str, code: str | None) -> tuple[str, str | None]:

@@ -1,12 +1,11 @@
 """`muster serve`, which the server's packages carry out through an entry point."""
 
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from muster.errors import MusterError
+from muster._extras import check_server_extra
 
 
 def serve(
@@ -22,14 +21,16 @@ def serve(
     """Start Ray, the API and the scheduler; Ctrl-C stops them all.
 
     Each option can also be set as a variable, such as MUSTER_PORT.
+
+    \b
+    Examples:
+      muster serve
+      muster serve --host 0.0.0.0 --store s3://bucket/muster --database postgresql://user@host/muster
     """
-    try:
-        run = entry_points(group="muster.server")["serve"].load()
-    except ModuleNotFoundError as error:
-        raise MusterError(
-            f"`muster serve` needs the server extra ({error.name} is missing). "
-            "In Muster's folder, run: pip install '.[server]'"
-        ) from None
+    check_server_extra()
+    from importlib.metadata import entry_points
+
+    run = entry_points(group="muster.server")["serve"].load()
     flags = {
         "host": host,
         "port": port,

@@ -6,6 +6,9 @@ from typing import Any
 
 from muster.wire.base import Page, Reply
 
+SHA256_HEADER = "Muster-SHA256"
+"""On an artifact's reply or redirect, and of the whole artifact."""
+
 
 class State(StrEnum):
     QUEUED = "queued"

@@ -1,4 +1,4 @@
-"""The limits on what users send. Each is far above real use, and docs/security.md lists them."""
+"""The limits on what users send. Each is far above real use, and docs/limits.md lists them."""
 
 REQUEST_BYTES = 16 * 2**20
 FILE_BODY_BYTES = 8 * 2**20
@@ -6,6 +6,7 @@ FILE_BODY_BYTES = 8 * 2**20
 PIECE_BYTES = 4 * 2**20
 """In which larger files move. Uploads are stored in pieces of this size."""
 NESTING = 32
+PIPELINE_JOBS = 1000
 INLINE_URLS = 100_000
 SHARD_ROWS = 100_000
 PLAIN_FILES = 200_000

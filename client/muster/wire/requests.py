@@ -77,7 +77,7 @@ def refusal(field: str, message: str) -> BadRequest:
 
 def parse(model: type[R], body: object) -> R:
     """Validate decoded JSON, or raise `BadRequest` naming each bad field."""
-    if _nests_deeper(body, limits.NESTING):
+    if nests_deeper(body, limits.NESTING):
         raise refusal("body", TOO_DEEP)
     try:
         # Python's JSON lets NaN and half a surrogate pair through; databases and clients do not.
@@ -100,8 +100,8 @@ def parse_job(body: object) -> JobRequest[Params]:
     return parse(REQUEST_TYPES[kind], body)
 
 
-def _nests_deeper(value: object, depth: int) -> bool:
+def nests_deeper(value: object, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_nests_deeper(item, depth - 1) for item in items)
+    return depth == 0 or any(nests_deeper(item, depth - 1) for item in items)

@@ -1,4 +1,5 @@
-# Required: image.repository, database.secret and store.uri. docs/deploy.md has the steps, and ci/ has examples.
+# Required: image.repository, database.secret, store.uri and, on Amazon's S3, store.region.
+# docs/deploy.md has the steps, and ci/ has examples.
 
 image:
   # Where you pushed the images from deploy/Dockerfile.

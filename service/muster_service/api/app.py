@@ -14,10 +14,24 @@ from fastapi import Depends, FastAPI
 from ray import serve
 
 from muster_service import embedded
-from muster_service.api import access, auth, comparing, jobs, metrics, openapi, outputs, status, submitting, uploads
+from muster_service.api import (
+    access,
+    auth,
+    comparing,
+    events,
+    jobs,
+    metrics,
+    openapi,
+    outputs,
+    status,
+    submitting,
+    uploads,
+)
 from muster_service.api.backend import Backend
 from muster_service.api.link import SchedulerLink
 from muster_service.api.problems import handle_errors
+from muster_service.pages import jobs as job_pages
+from muster_service.pages import signing_in
 from muster_service.scheduler.actor import ON_THE_HEAD_NODE
 from muster_service.service_log import open_log
 from muster_service.settings import Deployment
@@ -46,17 +60,18 @@ def create_app(deployment: Deployment) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
+    admin_token = deployment.token.get_secret_value()
     storage = open_storage(settings.store, settings.public_store_url)
-    app.state.backend = Backend(database, storage, scheduler, settings, deployment.file_links)
-    app.add_middleware(auth.Authenticate, admin_token=deployment.token.get_secret_value(), database=database)
+    app.state.backend = Backend(database, storage, scheduler, settings, deployment.file_links, admin_token)
+    app.add_middleware(auth.Authenticate, admin_token=admin_token, database=database)
     handle_errors(app)
     include = partial(app.include_router, prefix="/v1", responses=openapi.PROBLEMS)
-    for routes in (submitting, jobs, outputs, comparing, uploads, status):
+    for routes in (submitting, jobs, events, outputs, comparing, uploads, status):
         include(routes.router, dependencies=[Depends(auth.read_or_submit)])
     include(access.for_admins, dependencies=[Depends(auth.admin_only)])
     include(access.for_anybody)
-    app.include_router(status.probes)
-    app.include_router(metrics.router)
+    for router in (status.probes, metrics.router, signing_in.router, job_pages.router, job_pages.static):
+        app.include_router(router)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     return app
 

@@ -20,6 +20,8 @@ from muster_service.store.database import Database, DatabaseUnavailable
 class Caller:
     owner: str
     scopes: frozenset[str]
+    token_id: str = ""
+    """Empty for MUSTER_TOKEN."""
 
     @property
     def is_admin(self) -> bool:
@@ -37,33 +39,42 @@ class Caller:
         return owner if self.is_admin else self.owner
 
 
+OPERATOR = Caller(ADMIN, frozenset(Scope))
+
+
 class Authenticate:
     """Middleware, so that no route under /v1 can forget it and no body is read before it."""
 
     def __init__(self, app: ASGIApp, admin_token: str, database: Database) -> None:
         self._app = app
-        self._admin_token = admin_token.encode()
+        self._admin_token = admin_token
         self._database = database
 
     async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
         app = self._app
         if connection["type"] == "http" and connection["path"].startswith("/v1"):
             try:
-                connection["user"] = await self._caller(Headers(scope=connection).get("authorization", ""))
+                secret = bearer_of(Headers(scope=connection))
+                connection["user"] = await caller_with(secret, self._admin_token, self._database)
             except (HTTPException, DatabaseUnavailable) as error:
                 app = await reply_to(Request(connection), error)
         await app(connection, receive, send)
 
-    async def _caller(self, authorization: str) -> Caller:
-        scheme, _, secret = authorization.partition(" ")
-        if scheme.lower() != "bearer":
-            raise _unknown("Send the token as `Authorization: Bearer TOKEN`; the SDK reads MUSTER_TOKEN")
-        if hmac.compare_digest(secret.strip().encode(), self._admin_token):
-            return Caller(ADMIN, frozenset(Scope))
-        token = await self._database.read(tokens.find, secret.strip())  # never cached, so revoking works at once
-        if token is None or token.revoked_at:
-            raise _unknown("The token has been revoked" if token else "The token is wrong")
-        return Caller(token.owner, frozenset(token.scopes))
+
+def bearer_of(headers: Headers) -> str:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise _unknown("Send the token as `Authorization: Bearer TOKEN`; the SDK reads MUSTER_TOKEN")
+    return secret
+
+
+async def caller_with(secret: str, admin_token: str, database: Database) -> Caller:
+    if hmac.compare_digest(secret.strip().encode(), admin_token.encode()):
+        return OPERATOR
+    token = await database.read(tokens.find, secret.strip())  # never cached, so revoking works at once
+    if token is None or token.revoked_at:
+        raise _unknown("The token has been revoked" if token else "The token is wrong")
+    return Caller(token.owner, frozenset(token.scopes), token.id)
 
 
 def _unknown(detail: str) -> HTTPException:

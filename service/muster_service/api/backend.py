@@ -1,6 +1,6 @@
 """What the routes work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -19,6 +19,7 @@ class Backend:
     scheduler: SchedulerLink
     settings: Settings
     file_links: FileLinks | None
+    admin_token: str = field(repr=False)
 
 
 async def _backend(request: Request) -> Backend:

@@ -26,7 +26,26 @@ def json_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any
     return {"requestBody": {"required": required, **_content("application/json", model.__name__)}}
 
 
-JOB_BODY = {"requestBody": {"required": True, **_content("application/json", *(f"{k.title()}Job" for k in KINDS))}}
+_EXAMPLE_PARAMS = {
+    "analyze": {"model": "torchvision:resnet50"},
+    "check": {"model": "timm:resnet50", "weights": "s3://models/resnet50.safetensors", "forbidden_ops": ["nonzero"]},
+    "download": {"manifest": "s3://datasets/urls.csv", "shard_size": 1000, "content": "image", "resize": 256},
+    "evaluate": {
+        "model": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "task": "text-classification",
+        "data": "s3://datasets/sst2/dev.tsv",
+        "columns": {"input": "text_a", "label": "label"},
+    },
+    "netcheck": {"ops": ["all_reduce"], "sizes": [1024, 1048576]},
+    "run": {"code": "s3://code/project.zip", "entrypoint": "train.py", "args": ["--steps", "100"], "profile": True},
+}
+
+JOB_BODY: dict[str, Any] = {
+    "requestBody": {"required": True, **_content("application/json", *(f"{k.title()}Job" for k in KINDS))}
+}
+JOB_BODY["requestBody"]["content"]["application/json"]["examples"] = {
+    kind: {"summary": kind, "value": {"kind": kind, "params": _EXAMPLE_PARAMS[kind]}} for kind in KINDS
+}
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request was refused.", **_content("application/problem+json", "Problem")},
     "5XX": {

@@ -12,22 +12,28 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, RedirectResponse, StreamingResponse
 
 from muster.wire.base import suggestion
-from muster.wire.jobs import Artifact, ArtifactPage
+from muster.wire.jobs import SHA256_HEADER, Artifact, ArtifactPage
 from muster.wire.limits import FILE_BODY_BYTES
 from muster.wire.requests import refusal
 from muster_service.api.auth import JobId
 from muster_service.api.backend import NO_NUL, Uses
 from muster_service.store import records
 from muster_service.store.database import Database, DatabaseUnavailable
+from muster_workers.reports import page
 
 router = APIRouter()
 
 _FOLLOW_POLL_S = 0.25
 _LOG_ROWS = 64
 _RANGE = re.compile(r"bytes=(\d{1,18})?-(\d{1,18})?")
-_NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
+_INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
 # Nothing that a browser would run.
 _MEDIA_TYPES = {".json": "application/json", ".txt": "text/plain", ".tar": "application/x-tar"}
+# A job that may run code could have written it. It cannot script; its origin lets the jobs page measure it.
+REPORT_HEADERS = _INERT | {
+    "Content-Security-Policy": f"sandbox allow-same-origin; {page.POLICY}; frame-ancestors 'self'",
+    "Content-Disposition": "inline",
+}
 
 
 @router.get("/jobs/{id}/logs", response_class=PlainTextResponse)
@@ -39,7 +45,7 @@ async def get_logs(
     if rank is not None and rank >= workers:
         raise refusal("rank", f"the job's ranks are 0 to {workers - 1}")
     lines = _log_text(backend.database, job_id, rank, follow)
-    return StreamingResponse(lines, media_type="text/plain", headers=_NO_SNIFFING)
+    return StreamingResponse(lines, media_type="text/plain", headers=_INERT)
 
 
 @router.get("/jobs/{id}/artifacts")
@@ -68,23 +74,29 @@ async def get_artifact(
         names = await backend.database.read(records.artifacts_of, job_id, limit=1000)
         raise HTTPException(404, f"Job {job_id} has no artifact {name!r:.200}{suggestion(name, names)}")
     path, asked = PurePosixPath(name), _asked_range(http.headers.get("Range", ""), stored.size)
-    span = asked or range(stored.size)
+    span, digest = asked or range(stored.size), {SHA256_HEADER: stored.sha256}
     # S3 refuses any range of an empty object.
     if span and (url := await run_in_threadpool(backend.storage.presigned_url, stored.key, path.name)):
-        return RedirectResponse(url)
+        return RedirectResponse(url, headers=digest)
     if len(span) > FILE_BODY_BYTES and backend.file_links:
-        return RedirectResponse(backend.file_links.url(http.base_url, stored.key))
+        return RedirectResponse(backend.file_links.url(http.base_url, stored.key), headers=digest)
     chunks = await run_in_threadpool(lambda: list(backend.storage.stream(stored.key, span.start, span.stop)))
     if sum(map(len, chunks)) != len(span):
         raise HTTPException(410, f"The store has lost part of {name!r:.200}")
-    headers = _NO_SNIFFING | {
-        "Accept-Ranges": "bytes",
-        "Content-Length": str(len(span)),
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.name, safe='')}",
-    }
+    headers = (
+        _INERT
+        | digest
+        | {
+            "Accept-Ranges": "bytes",
+            "Content-Length": str(len(span)),
+            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.name, safe='')}",
+        }
+    )
     if asked:
         headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{stored.size}"
     media_type = _MEDIA_TYPES.get(path.suffix, "application/octet-stream")
+    if name == page.NAME:
+        headers, media_type = headers | REPORT_HEADERS, "text/html"
     return Response(b"".join(chunks), 206 if asked else 200, headers, media_type)
 
 

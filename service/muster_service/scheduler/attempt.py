@@ -1,35 +1,30 @@
 """One attempt at a job, from its claim to its last write."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
 from muster.wire.base import Params
-from muster.wire.jobs import ErrorCode
+from muster.wire.jobs import ErrorCode, State
 from muster.wire.redaction import Redactor, redact_json, secrets_in
 from muster.wire.requests import JobRequest, parse_job
+from muster_service.scheduler import closing_files
 from muster_service.settings import Settings
-from muster_service.store import attempts
+from muster_service.store import attempts, records
 from muster_service.store.attempts import Claim
 from muster_service.store.database import Database, DatabaseUnavailable
 from muster_workers.assignment import Artifacts, Assignment, Outcome
 from muster_workers.failures import StorageFailed, as_job_error
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.supervisor import Supervisor
-from muster_workers.storage import Stored, layout, open_storage
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
-
-# Their own, so that retries against a store that is down do not hold up scheduling.
-_storage_threads = ThreadPoolExecutor(16, "storage")
 
 _MOST_SECRETS = 200  # those of a longer list of URLs are still hidden inside their URLs
 _HEARTBEAT_S = 0.5  # also how soon a cancel is noticed
@@ -146,7 +141,7 @@ class Attempt:
             return
         own: Artifacts = {}
         try:
-            own = await self._save(outcome, log)
+            own = await self._save(log, outcome)
         except StorageFailed as failure:
             error = error or as_job_error(failure)
         final = Outcome(outcome.result, outcome.artifacts | own, error)
@@ -162,7 +157,7 @@ class Attempt:
         _log.info("Stopped, since the job was cancelled or its lease ran out")
         log = await self._close_log("The job was cancelled, or its lease ran out")
         if log is not None:
-            await self._database.write(attempts.attach_to_cancelled, self._fence, await self._save(Outcome(), log))
+            await self._database.write(attempts.attach, self._fence, await self._save(log))
 
     async def _close_log(self, ending: str | None, rank: int | None = None) -> str | None:
         """The job's whole log, or None if a newer attempt has taken over."""
@@ -181,19 +176,16 @@ class Attempt:
         if error := outcome.error:
             trace = error.traceback and self._redact(error.traceback)
             error = error.model_copy(update={"message": self._redact(error.message), "traceback": trace})
-        return Outcome(redact_json(outcome.result), outcome.artifacts, error)
+        return replace(outcome, result=redact_json(outcome.result), error=error)
 
-    async def _save(self, outcome: Outcome, log: str) -> Artifacts:
-        """Store the artifacts that every job leaves."""
-
-        def put(name: str, text: str) -> Stored:
-            key = layout.artifact_key(self._claim.job_id, self._fence.attempt, name)
-            return open_storage(self._settings.store).put(key, text.encode())
-
-        summary = outcome.result or {"format_version": 1, "error": outcome.error and outcome.error.model_dump()}
-        texts = {"result.json": json.dumps(summary, indent=2), "logs.txt": log}
-        puts = [asyncio.wrap_future(_storage_threads.submit(put, name, text)) for name, text in texts.items()]
-        return dict(zip(texts, await asyncio.gather(*puts), strict=True))
+    async def _save(self, log: str, outcome: Outcome | None = None) -> Artifacts:
+        """With `outcome`, the job as it is about to end."""
+        job = await _persist(partial(self._database.read, records.get, self._claim.job_id))
+        if outcome:
+            state = State.FAILED if outcome.error else State.SUCCEEDED
+            job = job.model_copy(update={"state": state, "result": outcome.result, "error": outcome.error})
+        report = outcome.report if outcome else ()
+        return await closing_files.save(self._settings.store, job, self._fence.attempt, log, report, self._redact)
 
 
 async def _persist(operation: Callable[[], Awaitable[T]]) -> T:

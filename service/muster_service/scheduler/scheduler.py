@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from muster.wire.cluster import WarmGang
-from muster_service.scheduler import retention
+from muster_service.scheduler import closing_files, retention
 from muster_service.scheduler.attempt import Attempt
 from muster_service.scheduler.membership import Membership
 from muster_service.scheduler.policy import Policy
@@ -54,7 +54,13 @@ class Scheduler:
         self._endings = 0
         self._news = asyncio.Event()
         self._recall: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        loops = self._loop(), retention.keep_sweeping(self._database, settings), retention.keep_folding(self._database)
+        self._files_may_be_due = asyncio.Event()
+        loops = (
+            self._loop(),
+            closing_files.keep_supplying(self._database, settings.store, self._files_may_be_due),
+            retention.keep_sweeping(self._database, settings),
+            retention.keep_folding(self._database),
+        )
         self._loops = list(map(asyncio.create_task, loops))
 
     async def wake(self) -> None:
@@ -66,6 +72,7 @@ class Scheduler:
         self._news.set()
         self._news = asyncio.Event()
         self._woken.set()
+        self._files_may_be_due.set()
 
     async def next_ending(self, seen: int, timeout_s: float) -> int:
         """Wait until the count of announcements is no longer `seen`, and give it."""
@@ -158,6 +165,7 @@ class Scheduler:
 
     async def _do_chores(self) -> None:
         self._chores_due = time.monotonic() + _CHORES_S
+        self._files_may_be_due.set()
         await self._survey.refresh(self._reserved)
         live_nodes = {node.id for node in self._survey.nodes}
         self._pool.release_stale(live_nodes)

@@ -17,6 +17,9 @@ from muster_workers.assignment import Artifacts, Outcome
 Lines = Sequence[tuple[int, str]]
 
 _LONGEST_BACKOFF_S = 30
+_FILES_AT_ONCE = 4
+_FILES_RETRY_S = 300
+_FILES_ARE_DUE = jobs.c.files_due.between(0, Now())
 _BACK_IN_QUEUE = {"state": State.QUEUED, "ranks": None, "scheduler": None, "lease_until": None}
 
 
@@ -123,6 +126,7 @@ def publish(
     artifact_bytes = sum(stored.size for stored in outcome.artifacts.values())
     ending = {
         "dashboard_url": dashboard_url,
+        "files_due": None if "result.json" in outcome.artifacts else Now(),
         "result": outcome.result,
         "error": outcome.error and outcome.error.model_dump(),
         "progress": progress.model_dump(),
@@ -133,11 +137,23 @@ def publish(
     return True
 
 
-def attach_to_cancelled(connection: sa.Connection, fence: Fence, published: Artifacts) -> None:
-    cancelled = fence.is_latest & (jobs.c.state == State.CANCELLED)
-    if connection.scalar(sa.select(jobs.c.seq).where(cancelled).with_for_update()):
-        connection.execute(artifacts.delete().where(artifacts.c.job == fence.seq))
-        _insert_artifacts(connection, fence, published)
+def any_without_files(connection: sa.Connection) -> bool:
+    return bool(connection.scalar(sa.select(sa.exists().where(_FILES_ARE_DUE))))
+
+
+def take_without_files(connection: sa.Connection) -> dict[str, Fence]:
+    """Some ended jobs that lack their result, log and report. Nobody else gets them for a while."""
+    due = sa.select(jobs.c.seq).where(_FILES_ARE_DUE).limit(_FILES_AT_ONCE).with_for_update(skip_locked=True)
+    taken = jobs.update().where(jobs.c.seq.in_(connection.scalars(due).all())).values(files_due=Now() + _FILES_RETRY_S)
+    rows = connection.execute(taken.returning(jobs.c.id, jobs.c.seq, jobs.c.attempt))
+    return {row.id: Fence(row.seq, row.attempt) for row in rows}
+
+
+def attach(connection: sa.Connection, fence: Fence, files: Artifacts) -> None:
+    """Add to the artifacts of a job that has ended without them."""
+    lacking = jobs.update().where(fence.is_latest, jobs.c.files_due.is_not(None))
+    if connection.execute(lacking.values(files_due=None)).rowcount:
+        _insert_artifacts(connection, fence, files)
 
 
 def requeue(connection: sa.Connection, fence: Fence, fault: str) -> bool:
@@ -169,7 +185,7 @@ def recover(connection: sa.Connection, scheduler: str, running_here: Collection[
             requeue(connection, fence, fault)
         else:
             error = JobError(code=ErrorCode.WORKER_LOST, message=f"{fault}, and no attempt is left")
-            publish(connection, fence, Outcome(error=error), Progress(**job.progress or {}))
+            publish(connection, fence, Outcome(error=error), Progress(**job.progress or {}), job.dashboard_url)
     return [job.id for job in rows]
 
 

@@ -14,6 +14,7 @@ from muster_workers.assignment import Artifacts
 from muster_workers.storage import Stored
 
 _LAST_LINES_S = 10
+_ATTEMPTS_TURN_S = 30
 _INLINE_REQUEST_BYTES = 2**14
 _PAGE_BYTES = 2**23
 
@@ -77,6 +78,12 @@ def get(connection: sa.Connection, job_id: str) -> JobInfo:
     return job_info(_row(connection, WHOLE_JOBS, job_id))
 
 
+def pulse(connection: sa.Connection, job_id: str) -> tuple[tuple[Any, ...], Progress]:
+    """What tells one state of the job from the next, and its progress. Its request, which may be large, is not read."""
+    row = _row(connection, sa.select(jobs.c.state, jobs.c.attempt, jobs.c.waiting_reason, jobs.c.progress), job_id)
+    return (row["state"], row["attempt"], row["waiting_reason"]), Progress(**_progress(row))
+
+
 def page(
     connection: sa.Connection,
     *,
@@ -136,7 +143,9 @@ def end(
     connection: sa.Connection, where: sa.ColumnElement[bool], state: State, artifact_bytes: int = 0, **values: Any
 ) -> bool:
     """The one way into a final state. False if no job matches."""
-    ending = jobs.update().where(where).values(state=state, **values, **_ENDING)
+    # A running job's own attempt goes first, since it has the last lines of the log.
+    files_due = sa.case((jobs.c.state == State.QUEUED, Now()), else_=Now() + _ATTEMPTS_TURN_S)
+    ending = jobs.update().where(where).values({"state": state, "files_due": files_due} | values | _ENDING)
     if job := connection.execute(ending.returning(jobs)).mappings().first():
         tallies.count_ending(connection, job, artifact_bytes)
     return job is not None
@@ -180,6 +189,12 @@ def log_page(
     rows = connection.execute(query.order_by(logs.c.seq).limit(limit)).all()
     text = "".join(f"[rank {row.rank}] {line}\n" for row in rows for line in row.lines.splitlines())
     return LogPage(text, rows[-1].seq if rows else cursor)
+
+
+def log_tail(connection: sa.Connection, job_id: str, rows: int) -> str:
+    """A row holds what one rank printed between two heartbeats."""
+    newest = sa.select(logs.c.seq).where(logs.c.job == _seq_of(connection, job_id)).order_by(logs.c.seq.desc())
+    return log_page(connection, job_id, cursor=connection.scalar(newest.offset(rows).limit(1)) or 0).text
 
 
 def _artifacts(connection: sa.Connection, job_id: str, where: sa.ColumnElement[bool], limit: int | None) -> Artifacts:

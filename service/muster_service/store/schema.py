@@ -58,6 +58,7 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("started_at", Double),
     Column("finished_at", Double),
+    Column("files_due", Double),  # when any scheduler may store the result, log and report that an ended job lacks
     sqlite_autoincrement=True,
 )
 Index("jobs_by_state", jobs.c.state, jobs.c.seq)
@@ -66,6 +67,7 @@ Index("jobs_by_state_and_kind", jobs.c.state, jobs.c.kind, jobs.c.seq)
 Index("jobs_by_owner", jobs.c.owner, jobs.c.seq)
 Index("jobs_by_owner_and_state", jobs.c.owner, jobs.c.state, jobs.c.seq)
 Index("jobs_by_deadline", jobs.c.deadline)
+Index("jobs_by_files_due", jobs.c.files_due)
 Index("jobs_by_end", jobs.c.finished_at)
 Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.owner, jobs.c.priority.desc(), jobs.c.seq)
 

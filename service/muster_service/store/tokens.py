@@ -30,6 +30,13 @@ def find(connection: sa.Connection, secret: str) -> TokenInfo | None:
     return TokenInfo(**row) if row else None
 
 
+def with_hash(connection: sa.Connection, token_id: str) -> tuple[TokenInfo, str] | None:
+    """Unless it has been revoked."""
+    query = sa.select(tokens).where(tokens.c.id == token_id, tokens.c.revoked_at.is_(None))
+    row = connection.execute(query).mappings().first()
+    return (TokenInfo(**row), row["sha256"]) if row else None
+
+
 def every(connection: sa.Connection) -> list[TokenInfo]:
     return [TokenInfo(**row) for row in connection.execute(sa.select(tokens).order_by(tokens.c.created_at)).mappings()]
 

@@ -3,6 +3,7 @@
 from collections import deque
 
 from muster.wire.jobs import Progress
+from muster_workers.gang.history import History
 from muster_workers.meter import Reading
 
 _WINDOW_S = 10
@@ -12,7 +13,8 @@ _SHORTEST_WINDOW_S = 0.2
 class Speedometer:
     def __init__(self) -> None:
         self._by_rank: dict[int, Reading] = {}
-        self._history: deque[tuple[float, Reading]] = deque()
+        self.history = History()
+        self._recent: deque[tuple[float, Reading]] = deque()
 
     def hear(self, rank: int, reading: Reading) -> None:
         self._by_rank[rank] = reading
@@ -29,10 +31,11 @@ class Speedometer:
             bytes=sum(each.bytes for each in readings),
             bytes_due=sum(each.bytes_due for each in readings),
         )
-        self._history.append((now, latest))
-        while len(self._history) > 2 and self._history[1][0] <= now - _WINDOW_S:
-            self._history.popleft()
-        then, earlier = self._history[0]
+        self.history.note(now, latest)
+        self._recent.append((now, latest))
+        while len(self._recent) > 2 and self._recent[1][0] <= now - _WINDOW_S:
+            self._recent.popleft()
+        then, earlier = self._recent[0]
         progress = Progress(done=latest.done, total=latest.total, unit=latest.unit, bytes=latest.bytes or None)
         if now - then < _SHORTEST_WINDOW_S:
             return progress

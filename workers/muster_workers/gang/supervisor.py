@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from muster_workers.assignment import Assignment, Outcome
 from muster_workers.gang.gang import Gang
 from muster_workers.gang.logs import LogReader, as_lines, take_logs
 from muster_workers.gang.rank_actor import Pulse
+from muster_workers.gang.seating import Seat
 from muster_workers.gang.speedometer import Speedometer
 from muster_workers.gang.vigil import Vigil, frozen_ranks
 
@@ -89,22 +91,15 @@ class Supervisor:
 
     async def _run_on_ranks(self, job: Assignment, stall_timeout_s: float) -> Outcome:
         members = self._gang.members
-        meeting, *_ = await self._watched(
-            [
-                actor.prepare.remote(seat, job.kind, reader.path)
-                for (actor, seat), reader in zip(members, self._readers, strict=True)
-            ],
-            max(stall_timeout_s, 60),  # loading torch's libraries shows no sign of progress
+        preparations = self._call(
+            "prepare", "preparing on", lambda seat: (seat, job.kind, self._readers[seat.rank].path)
         )
+        # Loading torch's libraries shows no sign of progress.
+        meeting, *_ = await self._watched(preparations, max(stall_timeout_s, 60))
         self.ranks = [seat.info() for _, seat in members]
-        runs = [
-            actor.run.options(
-                name=f"{self._title} rank {seat.rank} on {self._gang.id}", enable_task_events=True
-            ).remote(job, meeting)
-            for actor, seat in members
-        ]
-        self.dashboard_path = f"#/jobs/{runs[0].job_id().hex()}/tasks/{runs[0].task_id().hex()}"
-        outcomes: list[Outcome] = await self._watched(runs, stall_timeout_s)
+        outcomes: list[Outcome] = await self._watched(
+            self._call("run", "on", lambda _: (job, meeting)), stall_timeout_s
+        )
         calls = [
             actor.finish.remote(*reader.wanted()) for (actor, _), reader in zip(members, self._readers, strict=True)
         ]
@@ -112,7 +107,18 @@ class Supervisor:
             for rank, pulse in enumerate(await asyncio.wait_for(asyncio.gather(*calls), _SALVAGE_TIMEOUT_S)):
                 self._hear(rank, pulse, last=True)
             self._readers = []
-        return outcomes[0]
+        return replace(outcomes[0], report=[*outcomes[0].report, *self._speedometer.history.report()])
+
+    def _call(self, method: str, words: str, arguments: Callable[[Seat], tuple[Any, ...]]) -> list[Any]:
+        """On every rank, as tasks that Ray's dashboard shows under the job's name."""
+        calls = [
+            getattr(actor, method)
+            .options(name=f"{self._title} rank {seat.rank} {words} {self._gang.id}", enable_task_events=True)
+            .remote(*arguments(seat))
+            for actor, seat in self._gang.members
+        ]
+        self.dashboard_path = f"#/jobs/{calls[0].job_id().hex()}/tasks/{calls[0].task_id().hex()}"
+        return calls
 
     async def _watched(self, calls: Sequence[Awaitable[Any]], stall_timeout_s: float) -> list[Any]:
         """Every rank's reply. Raises `_Fault` with the root cause if a rank fails, dies or stalls."""

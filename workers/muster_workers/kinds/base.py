@@ -1,11 +1,13 @@
 """What every kind of job implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from muster.wire.base import Params, Result
 from muster.wire.jobs import JobError
 from muster_workers.context import RankContext
+from muster_workers.reports.blocks import Block
 
 P = TypeVar("P", bound=Params)
 
@@ -14,6 +16,8 @@ class Findings(NamedTuple):
     result: Result
     error: JobError | None = None
     """Fails the job, which keeps its result and artifacts."""
+    report: Iterable[Block] = ()
+    """Best a generator, since a fault in it then costs only the rest of the report."""
 
 
 class Kind(ABC, Generic[P]):

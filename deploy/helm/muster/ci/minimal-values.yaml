@@ -5,3 +5,4 @@ database:
 store:
   uri: s3://muster/jobs
   secret: muster-s3
+  region: us-east-1

@@ -6,6 +6,7 @@
   "image.repository is required: where you pushed the images from deploy/Dockerfile" (not $values.image.repository)
   "database.secret is required: a Secret that holds a postgresql:// URL" (not $values.database.secret)
   "store.uri is required: s3://bucket/prefix" (not $values.store.uri)
+  "store.region is required: that of the bucket, for which links to it are signed" (not (or $values.store.region $values.store.endpoint))
   "serviceAccount.name is required when serviceAccount.create is false" (not (or $values.serviceAccount.create $values.serviceAccount.name))
   "ingress.host is required when ingress.enabled is true" (and $values.ingress.enabled (not $values.ingress.host))
   "dashboard.ingress.host is required when dashboard.ingress.enabled is true" (and $values.dashboard.ingress.enabled (not $values.dashboard.ingress.host))

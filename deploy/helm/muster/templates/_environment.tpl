@@ -50,6 +50,7 @@
   "MUSTER_DASHBOARD_URL" (include "muster.dashboardUrl" .)
   "MUSTER_LOG_FORMAT" "json"
   "MUSTER_LOG_FILE" "/proc/1/fd/1"
+  "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT" "1000000"
 -}}
 {{- range $name, $value := .Values.settings -}}
   {{- $_ := set $variables (printf "MUSTER_%s" (upper $name)) (ternary (join "," $value) $value (kindIs "slice" $value)) -}}

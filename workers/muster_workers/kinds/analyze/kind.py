@@ -17,6 +17,7 @@ from muster_workers.kinds.analyze.fine_tuning import freeze, plan_step
 from muster_workers.kinds.analyze.fvcore_count import FvcoreReport, run_fvcore
 from muster_workers.kinds.analyze.graph import collapsed
 from muster_workers.kinds.analyze.measuring import measure
+from muster_workers.kinds.analyze.report import report
 from muster_workers.kinds.base import Findings, Kind
 from muster_workers.tracing.inputs import Input, described, shapes_only, with_values
 from muster_workers.tracing.subject import MOST_REAL_ELEMENTS, Built, Subject
@@ -33,13 +34,13 @@ class Analyze(Kind[AnalyzeParams]):
             return None
         self.context.meter.expect(1, "models")
         with seldom_collecting():
-            result = self._analyze()
+            result, rows, graph = self._analyze()
         if self.params.measure:
             result.measured = self._measured()
         self.context.meter.advance(1)
-        return Findings(result)
+        return Findings(result, report=report(result, rows, graph))
 
-    def _analyze(self) -> AnalyzeResult:
+    def _analyze(self) -> tuple[AnalyzeResult, list[modules.ModuleRow], bytes]:
         params, subject, inputs = self.params, self._subject, self._inputs
         built, trace = subject.traced(inputs, subject.real, inferred=params.inputs is None)
         fine_tuning = self._fine_tuning(built, trace)
@@ -50,7 +51,7 @@ class Analyze(Kind[AnalyzeParams]):
         print(f"{params.model} on {described(inputs)}: {trace.macs:,} MACs, {parameters.total:,} parameters")
         rows = modules.module_rows(built, trace, norms)
         self._save_tables(built, trace, rows)
-        self._save_graph(trace, rows)
+        graph = self._save_graph(trace, rows)
         fvcore, fvcore_skipped = self._fvcore(parameters.total, trace.activations)
         for name, text in ("flop_table.txt", fvcore and fvcore.table), ("flop_tree.txt", fvcore and fvcore.tree):
             self.context.save_artifact(name, f"{text or fvcore_skipped}\n".encode())
@@ -58,7 +59,7 @@ class Analyze(Kind[AnalyzeParams]):
         for call in trace.calls:
             by_operator[call.operator] += call.macs
         devices = sorted(set(built.devices.values()))
-        return AnalyzeResult(
+        result = AnalyzeResult(
             macs=trace.macs,
             flops=2 * trace.macs,
             macs_by_operator=dict((+by_operator).most_common()),
@@ -77,6 +78,7 @@ class Analyze(Kind[AnalyzeParams]):
             revision=subject.revision,
             warnings=subject.warnings,
         )
+        return result, rows, graph
 
     @cached_property
     def _subject(self) -> Subject:
@@ -113,7 +115,8 @@ class Analyze(Kind[AnalyzeParams]):
         self.context.save_artifact("operators.parquet", to_parquet(modules.operator_table(built.module, trace)))
         self.context.save_artifact("layers.txt", modules.layer_list(rows).encode())
 
-    def _save_graph(self, trace: Trace, rows: list[modules.ModuleRow]) -> None:
+    def _save_graph(self, trace: Trace, rows: list[modules.ModuleRow]) -> bytes:
+        """Gives the SVG, which is empty if it cannot be drawn."""
         warnings, marked = self._subject.warnings, set[str]()
         for pattern in self.params.highlight:
             marked |= (found := drawing.matching(rows, pattern))
@@ -121,11 +124,13 @@ class Analyze(Kind[AnalyzeParams]):
         dot = drawing.to_dot(collapsed(trace, rows, self.params.graph_depth), rows, self._inputs, marked)
         self.context.save_artifact("graph.dot", dot.encode())
         try:
-            self.context.save_artifact("graph.svg", drawing.to_svg(dot))
+            self.context.save_artifact("graph.svg", svg := drawing.to_svg(dot))
+            return svg
         except FileNotFoundError:
             print("There is no graph.svg, since Graphviz is not installed on this node")
         except (OSError, subprocess.SubprocessError) as error:
             warnings.append(f"There is no graph.svg; try a smaller `graph_depth`. {first_line(error)}")
+        return b""
 
     def _fvcore(self, weights: int, activations: int) -> tuple[FvcoreReport | None, str | None]:
         """fvcore's report, or why there is none. Its failure never fails the job."""

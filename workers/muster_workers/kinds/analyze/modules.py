@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 from torch import Tensor, nn
 
+from muster.text_table import text_table
 from muster.wire.analyze import ParameterCounts
 from muster.wire.base import suggestion
 from muster_workers.failures import BadInput
-from muster_workers.text_table import text_table
 from muster_workers.tracing.subject import Built
 from muster_workers.tracing.tensors import dtype_name
 from muster_workers.tracing.trace import Trace

@@ -19,6 +19,7 @@ from muster_workers.kinds.check.fit import Fit, fit_of, non_finite
 from muster_workers.kinds.check.forbidden import forbidden_in
 from muster_workers.kinds.check.input_files import read_inputs
 from muster_workers.kinds.check.reference import compare
+from muster_workers.kinds.check.report import report
 from muster_workers.models.weights import Checkpoint, some_of
 from muster_workers.tracing.inputs import Input, described
 from muster_workers.tracing.subject import Built, Subject
@@ -47,7 +48,8 @@ class Check(Kind[CheckParams]):
         faults = _faults(result)
         result.ok = not faults
         self.context.meter.advance(1)
-        return Findings(result, JobError(code=ErrorCode.CHECK_FAILED, message=". ".join(faults)) if faults else None)
+        error = JobError(code=ErrorCode.CHECK_FAILED, message=". ".join(faults)) if faults else None
+        return Findings(result, error, report(result))
 
     @cached_property
     def _subject(self) -> Subject:

@@ -1,4 +1,5 @@
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
@@ -13,6 +14,7 @@ from muster_workers.kinds.base import Findings
 from muster_workers.kinds.download.listings import hub_access
 from muster_workers.kinds.download.output import Output
 from muster_workers.kinds.download.planning import DownloadPlan, plan_download
+from muster_workers.kinds.download.report import report
 from muster_workers.kinds.download.rows import RowFetcher
 from muster_workers.kinds.download.shard_work import Shard, ShardWork
 from muster_workers.kinds.plans import PlannedKind
@@ -40,8 +42,10 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         if output:
             output.check()
         fetcher = RowFetcher(params, context, context.inputs.open_fetcher(self._manners()))
+        started = time.monotonic()
         with closing(fetcher), seldom_collecting():
             written = ShardWork(params, context, plan, self.rows_of, fetcher).run()
+        seconds = time.monotonic() - started
         if not leads:
             if output and context.group.broadcast(None):
                 output.fill({})
@@ -51,7 +55,7 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         if output and context.group.broadcast(not error):
             output.fill(context.artifacts)
             result.dataset = output.uri
-        return Findings(result, error)
+        return Findings(result, error, report(result, written, seconds, params.format, context))
 
     def _manners(self) -> Manners:
         params, hub, headers = self.params, None, self.params.headers

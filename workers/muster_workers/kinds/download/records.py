@@ -1,8 +1,9 @@
 """A shard's account of its rows: the Parquet file's columns, the statistics, and the counts for the result."""
 
 import json
+import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -17,6 +18,9 @@ from muster_workers.net.errors import NOT_TRIED
 LEFT_FOR_LATER = "large"
 """The status of a large file's row, in a draft."""
 
+_HOST = re.compile(r"\s*\w+://(?:[^/?#]*@)?([^/?#\s]{1,255})")
+_MOST_HOSTS = 50
+
 
 class ShardCounts(Partial):
     rows: int
@@ -24,6 +28,8 @@ class ShardCounts(Partial):
     errors: dict[str, int]
     examples: dict[str, str]
     """A message for each error class."""
+    failing_hosts: dict[str, dict[str, int]]
+    """Their errors by class, for the hosts with the most."""
     large: dict[int, int]
     """The size of each row that is left for later, by its place. While there are any, the shard is a draft."""
 
@@ -68,8 +74,18 @@ def counts_of(records: Sequence[Row]) -> ShardCounts:
         bytes=sum(record["payload_bytes"] for record in records if record["status"] == shards.SUCCESS),
         errors=Counter(record["error_class"] for record in failed),
         examples={each["error_class"]: _example(each) for each in reversed(failed)},
+        failing_hosts=_by_host(failed),
         large={place: each["payload_bytes"] for place, each in enumerate(records) if each["status"] == LEFT_FOR_LATER},
     )
+
+
+def _by_host(failed: Sequence[Row]) -> dict[str, dict[str, int]]:
+    hosts = defaultdict[str, Counter[str]](Counter)
+    for record in failed:
+        if record["error_class"] != NOT_TRIED:
+            host = _HOST.match(redact_uri(record["url"]))
+            hosts[host[1].lower() if host else "none"][record["error_class"]] += 1
+    return {host: hosts[host] for host in sorted(hosts, key=lambda host: -hosts[host].total())[:_MOST_HOSTS]}
 
 
 def _example(record: Row) -> str:

@@ -27,6 +27,24 @@ class Confusion:
         dense[self._labels, self._predictions] = self._counts
         return list(dense.tolist())
 
+    def commonest_mistakes(self, most: int = 1000) -> list[tuple[int, int, int]]:
+        """Each is a label, a prediction and a count."""
+        wrong = np.flatnonzero(self._labels != self._predictions)
+        cells = wrong[np.argsort(-self._counts[wrong], kind="stable")[:most]]
+        return [(int(self._labels[cell]), int(self._predictions[cell]), int(self._counts[cell])) for cell in cells]
+
+    def most_confused(self, most: int) -> tuple[list[int], list[list[int]], list[int]]:
+        """Up to `most` classes, their part of the matrix, and their samples."""
+        by_mistakes = [side for *sides, _ in self.commonest_mistakes() for side in sides]
+        classes = sorted(
+            list(dict.fromkeys([*by_mistakes, *np.union1d(self._labels, self._predictions).tolist()]))[:most]
+        )
+        shown = np.isin(self._labels, classes) & np.isin(self._predictions, classes)
+        dense = np.zeros((len(classes), len(classes)), int)
+        rows, columns = (np.searchsorted(classes, side[shown]) for side in (self._labels, self._predictions))
+        dense[rows, columns] = self._counts[shown]
+        return classes, dense.tolist(), [int(self._counts[self._labels == each].sum()) for each in classes]
+
     def per_class(self) -> pa.Table:
         """Of the classes that occur as a label or a prediction."""
         hits = self._counts * (self._labels == self._predictions)

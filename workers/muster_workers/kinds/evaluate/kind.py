@@ -27,6 +27,7 @@ from muster_workers.kinds.commits import Partial
 from muster_workers.kinds.evaluate import predictions, provenance, samples
 from muster_workers.kinds.evaluate.planning import EvaluatePlan, Planner
 from muster_workers.kinds.evaluate.reading import SampleReader, sample_hash
+from muster_workers.kinds.evaluate.report import report
 from muster_workers.kinds.evaluate.samples import Sample
 from muster_workers.kinds.evaluate.tasks import TASKS
 from muster_workers.kinds.evaluate.tasks.base import Ready, Tally, Task, as_64_bits
@@ -39,7 +40,7 @@ from muster_workers.models.loaded import Loaded
 from muster_workers.models.sources import model_source
 from muster_workers.models.weights import Checkpoint
 from muster_workers.profiling.recorder import Recorder
-from muster_workers.profiling.report import report
+from muster_workers.profiling.summary import summarize
 
 Skipped = list[tuple[int, str, str]]
 """The index, name and reason of each unreadable sample."""
@@ -74,8 +75,9 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
         recorder = Recorder(self.params.profile_depth) if self.params.profile else None
         with closing(self._reader), recorder or nullcontext():
             findings = super().run()
-        if recorder and (communication := report(recorder.recording(), self.context)) and findings:
-            return findings._replace(result=findings.result.model_copy(update={"communication": communication}))
+        if recorder and (communication := summarize(recorder.recording(), self.context)) and findings:
+            assert isinstance(findings.result, EvaluateResult)
+            findings.result.communication = communication
         return findings
 
     def survey(self) -> None:
@@ -177,7 +179,7 @@ class Evaluate(UnitKind[EvaluateParams, EvaluatePlan, UnitScores]):
             ],
             **summary.fields,
         )
-        return Findings(result)
+        return Findings(result, report=report(result, params.task, summary.report))
 
     def _ready(
         self, task: Task[Any], unit: list[Sample], scored: dict[str, list[Any]], skipped: Skipped

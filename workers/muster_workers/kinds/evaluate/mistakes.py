@@ -47,7 +47,7 @@ def as_csv(mistakes: Sequence[Mistake], *, with_texts: bool) -> bytes:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["index", "sample", "label", "prediction", "score", "loss", *roles])
     for sample, label, prediction, score, loss in mistakes:
-        names, texts = map(_inert, (sample.name, label, prediction)), (_inert(_text(sample, role)) for role in roles)
+        names, texts = map(_inert, (sample.name, label, prediction)), (_inert(text_of(sample, role)) for role in roles)
         writer.writerow([sample.number, *names, f"{score:.4f}", f"{loss:.4f}", *texts])
     return text.getvalue().encode("utf-8-sig", errors="replace")  # Excel needs the mark
 
@@ -78,7 +78,7 @@ def as_grid(mistakes: Sequence[Mistake]) -> bytes:
     return png.getvalue()
 
 
-def _text(sample: Sample, role: str) -> str:
+def text_of(sample: Sample, role: str) -> str:
     with suppress(Unreadable):
         return as_text(sample.cells.get(role))[:_LONGEST_TEXT]
     return ""

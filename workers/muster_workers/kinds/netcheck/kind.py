@@ -9,6 +9,7 @@ from muster.wire.netcheck import Measurement, NetcheckParams, NetcheckResult, Op
 from muster_workers.collectives.bandwidth import bus_factor
 from muster_workers.kinds.base import Findings, Kind
 from muster_workers.kinds.netcheck.culprits import behind_slow_links, slow_ranks
+from muster_workers.kinds.netcheck.report import report
 from muster_workers.kinds.netcheck.trials import trial_of
 from muster_workers.rank import Timer
 
@@ -41,11 +42,12 @@ class Netcheck(Kind[NetcheckParams]):
         wrong = [(each.op, rank) for rank, timings in enumerate(by_rank) for each in timings if not each.correct]
         measurements = list(map(_measurement, by_trial))
         result = NetcheckResult(measurements=measurements, correct=not wrong, slow_ranks=slow, slow_nodes=slow_nodes)
+        error = None
         if wrong:
             ops, ranks = (sorted(set(each)) for each in zip(*wrong, strict=True))
             message = f"{', '.join(ops)} gave wrong values on ranks {ranks}"
-            return Findings(result, JobError(code=ErrorCode.CHECK_FAILED, message=message, rank=ranks[0]))
-        return Findings(result)
+            error = JobError(code=ErrorCode.CHECK_FAILED, message=message, rank=ranks[0])
+        return Findings(result, error, report(result))
 
     def _time(self, op: Op, size: int) -> _Timing:
         group = self.context.group

@@ -17,9 +17,10 @@ from muster_workers.failures import UserCodeFailed
 from muster_workers.kinds.base import Findings, Kind
 from muster_workers.kinds.run.code import Program, find_program
 from muster_workers.kinds.run.process import failure_of, run_to_its_end
+from muster_workers.kinds.run.report import report
 from muster_workers.kinds.run.variables import environment_of
 from muster_workers.profiling.recorder import Recording
-from muster_workers.profiling.report import report
+from muster_workers.profiling.summary import summarize
 
 
 class Run(Kind[RunParams]):
@@ -41,8 +42,9 @@ class Run(Kind[RunParams]):
             raise failure_of(status, params.entrypoint or (program.script or Path()).name, folder)
         self._store_artifacts(folder / handover.ARTIFACTS)
         returns = group.gather(self._returned(folder))
-        communication = report(_recording_in(folder), context) if params.profile else None
-        return Findings(RunResult(returns=returns, communication=communication)) if group.rank == 0 else None
+        communication = summarize(_recording_in(folder), context) if params.profile else None
+        result = RunResult(returns=returns, communication=communication)
+        return Findings(result, report=report(result)) if group.rank == 0 else None
 
     def _write_order(self, program: Program, folder: Path) -> None:
         params, script = self.params, program.script

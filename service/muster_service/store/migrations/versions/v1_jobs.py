@@ -24,6 +24,7 @@ def upgrade() -> None:
         sa.Column("blocked", sa.Boolean, nullable=False),
         *(sa.Column(name, sa.Double, nullable=False) for name in ("not_before", "created_at")),
         *(sa.Column(name, sa.Double) for name in ("lease_until", "timeout_s", "deadline", "started_at", "finished_at")),
+        sa.Column("files_due", sa.Double),
         *(sa.Column(name, sa.Text) for name in ("name", "scheduler", "waiting_reason", "gang", "dashboard_url")),
         *(sa.Column(name, sa.JSON) for name in ("progress", "ranks", "result", "error")),
         sqlite_autoincrement=True,
@@ -34,6 +35,7 @@ def upgrade() -> None:
     op.create_index("jobs_by_owner", "jobs", ["owner", "seq"])
     op.create_index("jobs_by_owner_and_state", "jobs", ["owner", "state", "seq"])
     op.create_index("jobs_by_deadline", "jobs", ["deadline"])
+    op.create_index("jobs_by_files_due", "jobs", ["files_due"])
     op.create_index("jobs_by_end", "jobs", ["finished_at"])
     op.create_index("jobs_in_queue", "jobs", ["state", "blocked", "shape", "owner", sa.text("priority DESC"), "seq"])
     op.create_table(

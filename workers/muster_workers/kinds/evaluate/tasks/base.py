@@ -18,6 +18,7 @@ from muster_workers.kinds.evaluate.samples import Sample
 from muster_workers.metrics.intervals import Estimate
 from muster_workers.models.base import ModelSource
 from muster_workers.models.loaded import Loaded
+from muster_workers.reports.blocks import Block
 from muster_workers.user_code import seed_all
 
 M = TypeVar("M", bound=Loaded)
@@ -47,6 +48,7 @@ class Summary:
     estimates: dict[str, Estimate] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    report: Iterable[Block] = ()
 
 
 class Task(ABC, Generic[M]):

@@ -1,6 +1,7 @@
 """Images, texts and pairs of texts, each with one class."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import torch
 
 from muster_workers.data.parquet import to_parquet
 from muster_workers.iterators import batched, prefetched
-from muster_workers.kinds.evaluate import mistakes
+from muster_workers.kinds.evaluate import mistakes, report
 from muster_workers.kinds.evaluate.confusion import Confusion
 from muster_workers.kinds.evaluate.labels import Matching, match_labels
 from muster_workers.kinds.evaluate.reading import as_image, as_text
@@ -66,11 +67,15 @@ class Classification(Task[Classifier]):
         per_class = confusion.per_class()
         self.context.save_artifact("classes.parquet", to_parquet(per_class))
         self.context.save_artifact("confusion.parquet", to_parquet(confusion.cells()))
-        worst = mistakes.worst(tally, lambda _, index: names[index] if names else str(index))
+        name_of = names.__getitem__ if names else str
+        worst = mistakes.worst(tally, lambda _, index: name_of(index))
         self.context.save_artifact("mistakes.csv", mistakes.as_csv(worst, with_texts=not self.decodes))
         if self.decodes and worst:
             self.context.save_artifact("mistakes.png", mistakes.as_grid(worst))
-        summary = Summary(warnings=[*self._matched(class_count).doubts])
+        shown = chain(
+            report.confusions(confusion, name_of), (report.worst_images if self.decodes else report.worst_texts)(worst)
+        )
+        summary = Summary(warnings=[*self._matched(class_count).doubts], report=shown)
         if class_count <= _MOST_CLASSES_IN_A_RESULT:
             summary.fields = {"per_class": per_class.to_pylist(), "confusion_matrix": confusion.matrix()}
         if pc.all(table["_like_probabilities"]).as_py():

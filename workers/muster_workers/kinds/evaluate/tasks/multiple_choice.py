@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from muster_workers.data.places import Unreadable
-from muster_workers.kinds.evaluate import mistakes
+from muster_workers.kinds.evaluate import mistakes, report
 from muster_workers.kinds.evaluate.choices import readings
 from muster_workers.kinds.evaluate.reading import as_text
 from muster_workers.kinds.evaluate.samples import Sample
@@ -64,7 +64,7 @@ class MultipleChoice(LikelihoodTask):
     def summarize(self, tally: Tally) -> Summary:
         worst = mistakes.worst(tally, lambda sample, index: sample.cells["choices"][index])
         self.context.save_artifact("mistakes.csv", mistakes.as_csv(worst, with_texts=True))
-        return Summary()
+        return Summary(report=report.worst_texts(worst))
 
     @cached_property
     def _prompt_start(self) -> list[int]:

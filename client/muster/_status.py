@@ -1,0 +1,27 @@
+"""How far a job has got, in words."""
+
+from datetime import timedelta
+
+from muster.wire.jobs import JobInfo
+
+
+def status_of(job: JobInfo) -> str:
+    if job.waiting_reason:
+        return f"{job.state}: {job.waiting_reason}"
+    return f"{job.state}, attempt {job.attempt}" if job.attempt > 1 else job.state
+
+
+def amount_done(job: JobInfo) -> str:
+    progress = job.progress
+    return f"{progress.done:,}/{progress.total:,} {progress.unit}" if progress.total else ""
+
+
+def amount_and_speed(job: JobInfo) -> str:
+    progress, parts = job.progress, [amount_done(job)]
+    if progress.per_s is not None:
+        parts.append(f"{progress.per_s:,.{0 if progress.per_s >= 10 else 1}f} {progress.unit}/s")
+    if progress.bytes_per_s is not None:
+        parts.append(f"{progress.bytes_per_s / 1e6:,.1f} MB/s")
+    if progress.seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(min(progress.seconds_left, 10**9)))} left")
+    return ", ".join(parts)

@@ -1,0 +1,68 @@
+"""`muster evaluate`"""
+
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from muster.cli.job_command import Keywords, job_command
+from muster.cli.options import (
+    MODEL_HELP,
+    BatchSize,
+    Code,
+    Dtype,
+    ModelArgs,
+    Profile,
+    Revision,
+    TrustRemoteCode,
+    Weights,
+    json_pairs,
+    one_of,
+)
+
+_TASKS = ("image-classification", "text-classification", "language-modeling", "multiple-choice", "custom")
+
+
+@job_command
+def evaluate(
+    task: Annotated[str, Option(help=f"One of {', '.join(_TASKS)}.", autocompletion=one_of(*_TASKS))],
+    data: Annotated[str, Option(help="A table, shards, class folders, plain text, or job://ID of a download.")],
+    model_argument: Annotated[str | None, Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
+    model: Annotated[str | None, Option(help="The same as the argument.")] = None,
+    input_column: Annotated[str | None, Option(help="Columns are guessed where only one reading is possible.")] = None,
+    pair_column: Annotated[str | None, Option(help="The second text of a pair.")] = None,
+    choices_columns: Annotated[
+        list[str] | None, Option("--choices-column", help="One of lists, or repeat for each choice.")
+    ] = None,
+    label_column: Annotated[str | None, Option(help="The right answers.")] = None,
+    label_map: Annotated[list[str] | None, Option(metavar="LABEL=CLASS", help="Repeat for more.")] = None,
+    entrypoint: Annotated[str | None, Option(help="MODULE:FUNCTION of a custom task.")] = None,
+    metrics_entrypoint: Annotated[str | None, Option(help="MODULE:FUNCTION that computes its metrics.")] = None,
+    window: Annotated[int | None, Option(help="The most tokens that a language model sees at once.")] = None,
+    weights: Weights = None,
+    code: Code = None,
+    revision: Revision = None,
+    model_args: ModelArgs = None,
+    trust_remote_code: TrustRemoteCode = False,
+    batch_size: BatchSize = None,
+    limit: Annotated[int | None, Option(help="Score only the first so many samples.")] = None,
+    dtype: Dtype = None,
+    max_skipped: Annotated[int | None, Option(help="Unreadable samples to allow.")] = None,
+    profile: Profile = False,
+) -> Keywords:
+    """Score a model on data.
+
+    \b
+    Examples:
+      muster evaluate timm:resnet50.a1_in1k --task image-classification --data job://ID -n 4
+      muster evaluate hf:openai-community/gpt2 --task language-modeling --data book.txt
+    """
+    if bool(model) == bool(model_argument):
+        raise BadParameter("name one model, as the argument or with --model")
+    choices = choices_columns[0] if choices_columns and len(choices_columns) == 1 else choices_columns or None
+    return {
+        **dict.fromkeys(["model_argument", "input_column", "pair_column", "choices_columns", "label_column"]),
+        "model": model or model_argument,
+        "columns": {"input": input_column, "input_pair": pair_column, "choices": choices, "label": label_column},
+        "label_map": json_pairs(label_map),
+        "model_args": json_pairs(model_args),
+    }

@@ -1,0 +1,61 @@
+"""Makes a command that runs one kind of job, from a function that declares what is special to it."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from muster.cli.options import (
+    AsJson,
+    Cpus,
+    Detach,
+    Gpus,
+    Labels,
+    Local,
+    Manner,
+    Name,
+    Save,
+    Settings,
+    Workers,
+    json_pairs,
+    pairs,
+)
+
+Keywords = dict[str, Any]
+
+
+def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
+    """The function is named after the kind. Each option becomes the param of its name.
+
+    The function gives the params that need another value; None leaves one out.
+    """
+    own = inspect.signature(declared).parameters
+
+    def command(
+        workers: Workers = None,
+        cpus_per_worker: Cpus = None,
+        gpus_per_worker: Gpus = None,
+        name: Name = None,
+        labels: Labels = None,
+        settings: Settings = None,
+        local: Local = False,
+        save: Save = None,
+        detach: Detach = False,
+        as_json: AsJson = False,
+        **options: Any,
+    ) -> None:
+        from muster._requests import from_keywords
+        from muster.cli.running import run_jobs
+
+        keywords = options | declared(**options) | {"name": name, "labels": pairs(labels)}
+        keywords |= {"workers": workers, "cpus_per_worker": cpus_per_worker, "gpus_per_worker": gpus_per_worker}
+        run_jobs(
+            [from_keywords(declared.__name__, keywords | json_pairs(settings))], Manner(local, save, detach, as_json)
+        )
+
+    *common, _ = inspect.signature(command).parameters.values()
+    signature = inspect.Signature([*own.values(), *common])
+    wraps(declared)(command)
+    command.__annotations__ = {each.name: each.annotation for each in signature.parameters.values()}
+    command.__signature__ = signature  # type: ignore[attr-defined]
+    return command

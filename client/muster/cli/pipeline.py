@@ -1,0 +1,101 @@
+"""Several jobs that refer to each other by name: in `after`, and as `job://NAME`."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from muster import Client, Job, MusterError, RequestError
+from muster._requests import resolved
+from muster.wire.jobs import JobInfo
+from muster.wire.requests import parse_job
+
+Request = dict[str, Any]
+
+_REFERENCE = re.compile(r"^((?:hf:|exported:)?job://)([^/]+)")
+
+
+def check(requests: Sequence[Request]) -> None:
+    """As far as can be done without a service."""
+    for place, request in enumerate(requests):
+        with _naming(requests, place):
+            parse_job(resolved(_renamed(request, lambda _: "id"), Path()))
+    _in_order(requests)
+
+
+def rehearse(client: Client | None, requests: Sequence[Request]) -> Iterator[JobInfo | None]:
+    """Each job as the service would make it. One that needs another of them is checked here alone."""
+    check(requests)
+    for place, request in enumerate(requests):
+        with _naming(requests, place):
+            yield None if client is None or _parents(request, requests) else client.dry_run(request)
+
+
+def submit(client: Client, requests: Sequence[Request], idempotency_key: str | None) -> Iterator[Job[Any]]:
+    """Parents first. If one is refused, the earlier ones are cancelled, unless a key lets a second run go on."""
+    ids: dict[Any, str] = {}
+    made: list[Job[Any]] = []
+    for place in _in_order(requests):
+        request = requests[place]
+        key = f"{idempotency_key}/{place}" if idempotency_key and len(requests) > 1 else idempotency_key
+        try:
+            with _naming(requests, place):
+                made.append(client.submit(_renamed(request, lambda name: ids.get(name, name)), idempotency_key=key))
+        except (MusterError, OSError):
+            for job in made:
+                with suppress(MusterError):
+                    if not idempotency_key:
+                        job.cancel()
+                print(f"Job {job.id}, which came before it, is {job.state}.", file=sys.stderr)
+            raise
+        ids[request.get("name")] = made[-1].id
+        yield made[-1]
+
+
+def _in_order(requests: Sequence[Request]) -> list[int]:
+    try:
+        return list(
+            TopologicalSorter({place: _parents(each, requests) for place, each in enumerate(requests)}).static_order()
+        )
+    except CycleError as error:
+        raise MusterError(
+            f"These jobs wait for each other: {', '.join(requests[each]['name'] for each in error.args[1][1:])}"
+        ) from None
+
+
+def _parents(request: Request, requests: Sequence[Request]) -> list[int]:
+    named: list[str] = []
+    _renamed(request, lambda name: named.append(name) or name)  # type: ignore[func-returns-value]
+    parents = []
+    for name in named if len(requests) > 1 else ():
+        parents += (places := [place for place, each in enumerate(requests) if each.get("name") == name])
+        if len(places) > 1:
+            raise MusterError(f"{len(places)} jobs are named {name!r}, and another refers to that name")
+    return parents
+
+
+def _renamed(request: Request, id_of: Callable[[str], str]) -> Request:
+    def within(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: within(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(within, value))
+        return _REFERENCE.sub(lambda found: found[1] + id_of(found[2]), value) if isinstance(value, str) else value
+
+    renamed = request | ({"params": within(request["params"])} if "params" in request else {})
+    if isinstance(after := request.get("after"), list):
+        renamed["after"] = [id_of(each) if isinstance(each, str) else each for each in after]
+    return renamed
+
+
+@contextmanager
+def _naming(requests: Sequence[Request], place: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if len(requests) == 1:
+            raise
+        raise MusterError(f"job {requests[place].get('name') or place + 1} of the file: {error}") from None

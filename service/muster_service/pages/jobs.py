@@ -1,0 +1,93 @@
+"""The list of jobs, and one job."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
+
+from muster.wire.access import Scope
+from muster.wire.jobs import State
+from muster.wire.kinds import KINDS
+from muster.wire.limits import FILE_BODY_BYTES
+from muster_service.api import auth, jobs, outputs
+from muster_service.api.auth import JobId, Who
+from muster_service.api.backend import NO_NUL, Uses
+from muster_service.pages.rendering import STATIC, rendered
+from muster_service.pages.signing_in import PageRoute, signed_in
+from muster_service.store import records
+from muster_workers.reports import page
+
+router = APIRouter(
+    route_class=PageRoute, include_in_schema=False, dependencies=[Depends(signed_in), Depends(auth.read_or_submit)]
+)
+static = APIRouter(include_in_schema=False)
+
+_ROWS = 50
+_ARTIFACTS = 100
+_LOG_ROWS = 100
+_LOG_CHARACTERS = 50_000
+
+Text = Annotated[str, Query(pattern=NO_NUL, max_length=1024)]
+
+
+@router.get("/")
+async def list_page(
+    request: Request,
+    caller: Who,
+    backend: Uses,
+    state: State | Literal[""] = "",
+    kind: Text = "",
+    owner: Text = "",
+    label: Text = "",
+    cursor: Annotated[str, Query(pattern="^[0-9]{0,18}$")] = "",
+) -> Response:
+    owner, labels = owner.strip(), [label.strip()] if label.strip() else None
+    found = await jobs.list_jobs(backend, caller, owner or None, state or None, kind or None, labels, _ROWS, cursor)
+    older = found.next_cursor and f"?{request.url.include_query_params(cursor=found.next_cursor).query}"
+    filters = {"state": state, "kind": kind, "owner": owner, "label": label}
+    return rendered("jobs.html", caller=caller, jobs=found.jobs, older=older, states=State, kinds=KINDS, chosen=filters)
+
+
+@router.get("/jobs/{id}")
+async def job_page(job_id: JobId, caller: Who, backend: Uses) -> Response:
+    read = backend.database.read
+    job, report = await read(records.get, job_id), await read(records.artifact, job_id, page.NAME)
+    log = await read(records.log_tail, job_id, _LOG_ROWS)
+    return rendered(
+        "job.html",
+        caller=caller,
+        job=job,
+        has_report=report is not None,
+        artifacts=await outputs.list_artifacts(job_id, backend, _ARTIFACTS),
+        log=log[-_LOG_CHARACTERS:].partition("\n")[2] if len(log) > _LOG_CHARACTERS else log,
+        may_cancel=caller.is_admin or Scope.SUBMIT in caller.scopes,
+    )
+
+
+@router.get("/jobs/{id}/report")
+async def report_page(job_id: JobId, backend: Uses) -> Response:
+    """Never a redirect, since S3 would have it saved rather than shown."""
+    stored = await backend.database.read(records.artifact, job_id, page.NAME)
+    if stored is None or stored.size > FILE_BODY_BYTES:
+        raise HTTPException(404, f"Job {job_id} has no report that can be shown here")
+    html = await run_in_threadpool(backend.storage.get, stored.key)
+    return Response(html, headers=outputs.REPORT_HEADERS, media_type="text/html")
+
+
+@router.post("/jobs/{id}/cancel")
+async def cancel_from_page(job_id: JobId, caller: Who, backend: Uses) -> Response:
+    await jobs.cancel_job(job_id, backend)
+    return RedirectResponse(f"/jobs/{job_id}", 303)
+
+
+router.get("/jobs/{id}/logs")(outputs.get_logs)
+router.get("/jobs/{id}/artifacts/{name:path}")(outputs.get_artifact)
+
+
+@static.get("/static/{name}")
+async def static_file(name: str) -> Response:
+    if name not in STATIC:
+        raise HTTPException(404)
+    text, media_type = STATIC[name]
+    return Response(text, headers={"Cache-Control": "max-age=300"}, media_type=media_type)

@@ -1,0 +1,50 @@
+"""Templates, and the headers that keep a page to itself."""
+
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from muster._status import amount_and_speed, amount_done
+from muster.wire.jobs import JobInfo
+from muster_workers.reports import numbers, page
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+_own = files(__package__) / "static"
+_reports_style = files("muster_workers.reports") / "templates" / "style.css"
+STATIC = {
+    "pages.css": (_reports_style.read_text() + (_own / "pages.css").read_text(), "text/css"),
+    "live.js": ((_own / "live.js").read_text(), "text/javascript"),
+}
+
+
+def _ran_for(job: JobInfo) -> str:
+    if job.started_at is None:
+        return ""
+    return numbers.short(max(((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds(), 0), "seconds")
+
+
+_templates = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
+_templates.filters |= {
+    "abridged": page.abridged,
+    "amount_and_speed": amount_and_speed,
+    "amount_done": amount_done,
+    "ran_for": _ran_for,
+    "short": numbers.short,
+}
+
+
+def rendered(template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    return HTMLResponse(_templates.get_template(template).render({"caller": None} | values), status, _HEADERS)

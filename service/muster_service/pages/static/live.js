@@ -1,0 +1,61 @@
+// Fetches the page again now and then, and replaces those parts of it that have changed.
+
+const PAUSE_MS = 1500;
+const parts = [...document.querySelectorAll("[data-live]")];
+const asServed = new Map(parts.map((part) => [part, part.innerHTML]));
+
+function finish(part) {
+  for (const time of part.querySelectorAll("time")) {
+    time.textContent = new Date(time.dateTime).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  }
+  for (const frame of part.querySelectorAll("iframe")) {
+    frame.addEventListener("load", () => fit(frame));
+    fit(frame);
+  }
+}
+
+function fit(frame) {
+  const body = frame.contentDocument?.body;
+  if (!body?.children.length) return;
+  body.classList.add("framed");
+  frame.style.height = `${frame.contentDocument.documentElement.offsetHeight + 2}px`;
+}
+
+function replace(part, html) {
+  const isSelected = !getSelection().isCollapsed && getSelection().containsNode(part, true);
+  if (html === asServed.get(part) || isSelected) return;
+  const wasAtEnd = part.scrollTop + part.clientHeight >= part.scrollHeight - 4;
+  asServed.set(part, html);
+  part.innerHTML = html;
+  finish(part);
+  if (wasAtEnd) part.scrollTop = part.scrollHeight;
+}
+
+// Gives whether there may be more to come.
+async function refresh() {
+  const reply = await fetch(location.href).catch(() => null);
+  if (reply?.status === 401) location.reload();
+  document.getElementById("offline").hidden = Boolean(reply && reply.status < 500);
+  if (!reply?.ok) return true;
+  const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+  const htmlOf = (part) => fresh.getElementById(part.id).innerHTML;
+  for (const part of parts) replace(part, htmlOf(part));
+  return Boolean(fresh.querySelector("[data-goes-on]")) || parts.some((part) => htmlOf(part) !== asServed.get(part));
+}
+
+async function keepFresh() {
+  do {
+    await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+  } while (document.hidden || (await refresh().catch(() => true)));
+}
+
+addEventListener("resize", () => document.querySelectorAll("iframe").forEach(fit));
+addEventListener("change", ({ target }) => target.matches("[data-at-once] select") && target.form.submit());
+addEventListener("submit", (event) => {
+  if (event.target.dataset.ask && !confirm(event.target.dataset.ask)) event.preventDefault();
+});
+for (const part of parts) {
+  finish(part);
+  part.scrollTop = part.scrollHeight;
+}
+if (document.querySelector("[data-goes-on]")) keepFresh();

@@ -1,0 +1,102 @@
+"""What a report is made of. Every text here is shown as text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Literal, NamedTuple
+
+Unit = Literal["count", "bytes", "seconds"]
+Cell = str | int | float | None
+
+MOST_ROWS = 100
+"""Of a table. The report says how many more there are."""
+
+
+@dataclass
+class Block:
+    """A subclass's first field is its content."""
+
+    title: str
+    _: KW_ONLY
+    note: str = ""
+
+    @property
+    def is_empty(self) -> bool:
+        """If so it is left out, so a kind need not ask."""
+        return not getattr(self, fields(self)[len(fields(Block))].name)
+
+
+@dataclass
+class Figures(Block):
+    """The few numbers that a reader came for."""
+
+    values: Mapping[str, str]
+
+
+@dataclass
+class Table(Block):
+    rows: Sequence[Sequence[Cell]]
+    header: Sequence[str] = ()
+    left_out: int = 0
+
+    def __post_init__(self) -> None:
+        self.rows, self.left_out = self.rows[:MOST_ROWS], max(len(self.rows) - MOST_ROWS, 0)
+
+
+@dataclass
+class Bars(Block):
+    """A row is a label and a number for each further column. Each column has its own scale."""
+
+    rows: Sequence[tuple[str, *tuple[float, ...]]]
+    header: Sequence[str]
+    unit: Unit = "count"
+    totals: Sequence[float] | None = None
+    """What each column's shares are of."""
+
+
+@dataclass
+class Intervals(Block):
+    rows: Sequence[tuple[str, float | None, tuple[float, float] | None]]
+    fractions: Sequence[str]
+    """The rows that lie between 0 and 1, and so are drawn on one scale."""
+
+
+@dataclass
+class Matrix(Block):
+    names: Sequence[str]
+    counts: Sequence[Sequence[int]]
+    """A row for each label, and a column for each prediction."""
+    totals: Sequence[int]
+    """Of each row, with the columns that are not shown."""
+
+
+@dataclass
+class Lines(Block):
+    series: Mapping[str, Sequence[tuple[float, float]]]
+    x_unit: Unit
+    y_unit: Unit
+    logarithmic_x: bool = False
+
+
+class Picture(NamedTuple):
+    jpeg: bytes
+    captions: Sequence[str]
+
+
+@dataclass
+class Pictures(Block):
+    pictures: Sequence[Picture]
+
+
+@dataclass
+class Drawing(Block):
+    svg: bytes
+
+
+@dataclass
+class Text(Block):
+    text: str
+    folded: bool = False
+
+
+def warnings(texts: Sequence[str]) -> Table:
+    return Table("Warnings", [[text] for text in texts])
