@@ -5,9 +5,11 @@ jobs:
     params:
       manifest: urls.csv
       content: image
+    resources: {workers: 2}
   scores:
     kind: evaluate
     params:
       model: timm:resnet18.a1_in1k
       task: image-classification
       data: job://shards
+    resources: {workers: 2}

@@ -109,6 +109,7 @@ def read_shards(download: muster.Job) -> tuple[torch.Tensor, torch.Tensor]:
 
 def train(images: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # more only get in each other's way on a model this small
     model = digits_cnn.build()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(20):
