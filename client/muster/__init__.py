@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from muster._client import Client
     from muster._job import Job
     from muster._local import local
+    from muster.wire.jobs import JobInfo, State
 
 # Imported on first use, so that neither `muster --help` nor a rank pays for httpx and every kind's types.
 _HOMES = {"AsyncClient": "_async", "AsyncJob": "_async", "Client": "_client", "Job": "_job", "local": "_local"}
+_HOMES |= dict.fromkeys(["JobInfo", "State"], "wire.jobs")
 
 __all__ = [
     "AsyncClient",
@@ -39,10 +41,12 @@ __all__ = [
     "Job",
     "JobCancelled",
     "JobFailed",
+    "JobInfo",
     "MusterError",
     "NotFound",
     "OverCap",
     "RequestError",
+    "State",
     "Unauthorized",
     "Unavailable",
     "WaitTimeout",

@@ -7,7 +7,7 @@ job runs on the event loop, so any number of waits hold no thread and can be can
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 import httpx
 
@@ -16,6 +16,7 @@ from muster._client import Client
 from muster._feeds import Ending, Events, Feed, LogLines
 from muster._job import Job, job_path
 from muster._job_view import JobView, R
+from muster._options import ResourceOptions
 from muster._progress import progress_bar
 from muster._transport import Patience, Transport
 from muster.wire.jobs import JobInfo
@@ -28,8 +29,6 @@ def _threaded(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         given: Any = await asyncio.to_thread(method, self._plain, *args, **kwargs)
-        if given is self._plain:
-            return self
         if isinstance(given, list):
             return [AsyncJob(each, self._follower) if isinstance(each, Job) else each for each in given]
         return AsyncJob(given, self._follower) if isinstance(given, Job) else given
@@ -111,6 +110,8 @@ class AsyncJob(JobView[R]):
         return self
 
     async def events(self) -> AsyncIterator[JobInfo]:
+        if self.state.ended:
+            yield self.info
         async for info in self._follower.follow(Events(job_path(self.id), self.info, None)):
             self.info = info
             yield info
@@ -118,9 +119,17 @@ class AsyncJob(JobView[R]):
     def follow_logs(self, *, rank: int | None = None) -> AsyncIterator[str]:
         return self._follower.follow(LogLines(job_path(self.id), rank))
 
-    refresh = _giving_a_job(Job[Any].refresh)
-    cancel = _giving_a_job(Job[Any].cancel)
-    retry = _giving_a_job(Job[Any].retry)
+    async def refresh(self) -> Self:
+        await asyncio.to_thread(self._plain.refresh)
+        return self
+
+    async def cancel(self) -> Self:
+        await asyncio.to_thread(self._plain.cancel)
+        return self
+
+    async def retry(self, **resources: Unpack[ResourceOptions]) -> "AsyncJob[R]":
+        return AsyncJob(await asyncio.to_thread(self._plain.retry, **resources), self._follower)
+
     delete = _threaded(Job.delete)
     logs = _threaded(Job.logs)
     artifacts = _threaded(Job.artifacts)

@@ -45,6 +45,7 @@ from muster.wire.uris import upload_reference
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _PAGE_SIZE = 200
+_GRACE_S = 3
 
 
 class Client:
@@ -60,12 +61,13 @@ class Client:
     """
 
     def __init__(self, url: str | None = None, token: str | None = None, *, retry_s: float = 60) -> None:
-        home = Home.find()
+        home, url, token = Home.find(), url or os.environ.get("MUSTER_URL"), token or os.environ.get("MUSTER_TOKEN")
+        if not url:
+            home.await_server(0 if token else _GRACE_S, retry_s)  # a token alone may be for a forwarded port
         local_url = home.url() or _DEFAULT_URL
-        self.url = (url or os.environ.get("MUSTER_URL") or local_url).rstrip("/")
+        self.url = (url or local_url).rstrip("/")
         if not _is_web_address(self.url):
             raise MusterError(f"{redact(self.url)!r} is not a URL; write it like {_DEFAULT_URL}")
-        token = token or os.environ.get("MUSTER_TOKEN")
         if not token and self.url.replace("//localhost:", "//127.0.0.1:") == local_url:
             token = home.token()  # which is never sent to another server
         if token and not (token.strip().isascii() and token.strip().isprintable()):
@@ -164,7 +166,7 @@ class Client:
 
     def upload(self, path: str | os.PathLike[str]) -> str:
         """Send a file or a folder, unless the service has it already, and give its URI for `params`."""
-        with parcel_of(Path(path).expanduser().absolute()) as parcel:
+        with parcel_of(Path(os.path.expanduser(path)).absolute()) as parcel:  # noqa: PTH111
             send(self._transport, parcel)
             return parcel.uri
 

@@ -39,9 +39,8 @@ class Job(JobView[R]):
     def _repr_html_(self) -> str:
         report = None
         with suppress(MusterError):  # the service may be gone by now, as after a `local` block
-            report = (
-                self.read_artifact("report.html").decode() if self.state.ended and self._transport.is_open else None
-            )
+            if self.state.ended:
+                report = self._transport.call("GET", f"{self._path}/artifacts/report.html", retry_s=0, timeout=15).text
         return _notebook.view(self.info, self.page_url, report)
 
     @property
@@ -63,7 +62,9 @@ class Job(JobView[R]):
         return self
 
     def events(self) -> Iterator[JobInfo]:
-        """Yield the job at each change of its state or progress, until it has ended."""
+        """Yield the job as it stands, and then at each change of its state or progress, until it has ended."""
+        if self.state.ended:
+            yield self.info
         for info in self._transport.follow(Events(self._path, self.info, None)):
             self.info = info
             yield info

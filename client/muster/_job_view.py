@@ -102,6 +102,11 @@ class JobView(Generic[R]):
             raise MusterError(f"This client does not know {self.kind} jobs; upgrade it, or read info.result")
         return cast(R, KINDS[self.kind].result.model_validate(self.info.result))
 
+    def _detached(self) -> "JobView[R]":
+        view: JobView[R] = JobView()
+        view.info = self.info
+        return view
+
     def _raise_if_unsuccessful(self) -> None:
         if self.state is State.CANCELLED:
             raise JobCancelled(self)

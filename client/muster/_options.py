@@ -1,4 +1,4 @@
-"""The keywords of the methods that submit a job, for editors and type checkers."""
+"""The keywords of the methods that submit a job, for editors and type checkers. None leaves one out."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ Path = str | os.PathLike[str]
 Source = Path | JobView[Any]
 """A URI, a path, or a job whose dataset is meant."""
 Fields = Mapping[str, Any]
+Texts = list[str] | tuple[str, ...]  # a Sequence[str] would let one bare text through
 
 
 class ResourceOptions(TypedDict, total=False):
@@ -25,98 +26,98 @@ class ResourceOptions(TypedDict, total=False):
 
 class JobOptions(ResourceOptions, total=False):
     name: str | None
-    labels: Mapping[str, str]
-    priority: int
-    after: str | JobView[Any] | Sequence[str | JobView[Any]]
+    labels: Mapping[str, str] | None
+    priority: int | None
+    after: str | JobView[Any] | Sequence[str | JobView[Any]] | None
     timeout_s: float | None
-    stall_timeout_s: float
-    max_attempts: int
-    resources: Fields
+    stall_timeout_s: float | None
+    max_attempts: int | None
+    resources: Fields | None
 
 
 class _ModelOptions(JobOptions, total=False):
     revision: str | None
-    model_args: Fields
+    model_args: Fields | None
     code: Source | None
-    trust_remote_code: bool
-    batch_size: int
-    dtype: Literal["float32", "float16", "bfloat16"]
+    trust_remote_code: bool | None
+    batch_size: int | None
+    dtype: Literal["float32", "float16", "bfloat16"] | None
 
 
 class _ProfileOptions(JobOptions, total=False):
-    profile: bool
-    profile_depth: int
+    profile: bool | None
+    profile_depth: int | None
 
 
 class AnalyzeOptions(_ModelOptions, total=False):
     weights: Source | None
-    inputs: Sequence[Fields]
-    sequence_length: int
+    inputs: Sequence[Fields] | None
+    sequence_length: int | None
     find: str | None
-    highlight: Sequence[str]
+    highlight: Texts | None
     graph_depth: int | None
-    normalization_types: Sequence[str]
+    normalization_types: Texts | None
     freeze_fraction: float | None
-    trainable: Sequence[str]
-    optimizer: Optimizer
-    measure: bool
+    trainable: Texts | None
+    optimizer: Optimizer | None
+    measure: bool | None
 
 
 class CheckOptions(_ModelOptions, total=False):
     reference: Source | None
-    forbidden_ops: Sequence[str]
-    inputs: Sequence[Fields]
-    sequence_length: int
-    outputs: Sequence[str]
-    export: bool
+    forbidden_ops: Texts | None
+    inputs: Sequence[Fields] | None
+    sequence_length: int | None
+    outputs: Texts | None
+    export: bool | None
 
 
 class DownloadOptions(JobOptions, total=False):
-    urls: Sequence[str] | None
-    patterns: Sequence[str]
+    urls: Texts | None
+    patterns: Texts | None
     revision: str | None
     url_column: str | None
-    caption_column: str
-    format: Format
-    shard_size: int
+    caption_column: str | None
+    format: Format | None
+    shard_size: int | None
     output: Path | None
-    content: Literal["any", "image"]
+    content: Literal["any", "image"] | None
     resize: int | Fields | None
     max_bytes: int | None
-    max_failure_rate: float
+    max_failure_rate: float | None
     request_timeout_s: float | None
     per_host_rps: float | None
-    connections: int
+    connections: int | None
     dns_lookups: int | None
-    headers: Mapping[str, Mapping[str, str]]
-    robots_txt: bool
-    opt_out_tags: Sequence[str]
+    headers: Mapping[str, Mapping[str, str]] | None
+    robots_txt: bool | None
+    opt_out_tags: Texts | None
 
 
 class EvaluateOptions(_ModelOptions, _ProfileOptions, total=False):
     weights: Source | None
-    columns: Mapping[str, str | Sequence[str]]
-    label_map: Mapping[str, int | str]
+    columns: Mapping[str, str | Sequence[str]] | None
+    label_map: Mapping[str, int | str] | None
     limit: int | None
-    max_skipped: int
+    max_skipped: int | None
     window: int | None
     stride: int | None
     entrypoint: str | None
     metrics_entrypoint: str | None
-    seed: int
+    seed: int | None
     resamples: int | None
 
 
 class NetcheckOptions(JobOptions, total=False):
-    ops: Sequence[Op]
-    sizes: Sequence[int]
-    iterations: int
-    warmup: int
+    ops: Sequence[Op] | None
+    sizes: Sequence[int] | None
+    iterations: int | None
+    warmup: int | None
 
 
 class RunOptions(_ProfileOptions, total=False):
-    args: Sequence[str]
-    kwargs: Fields
-    env: Mapping[str, str]
-    pip: Sequence[str]
-    roles: Mapping[str, int]
+    args: Texts | None
+    kwargs: Fields | None
+    env: Mapping[str, str] | None
+    pip: Texts | None
+    roles: Mapping[str, int] | None

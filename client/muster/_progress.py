@@ -35,6 +35,7 @@ def _live_bar() -> Iterator[Callable[[JobInfo], None]]:
         progress.TextColumn("{task.fields[amount]}", markup=False),
         console=Console(stderr=True),
         transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # or what the program prints meanwhile would miss its file
     ) as bar:
         task = bar.add_task("", total=None, amount="")
         yield lambda job: bar.update(

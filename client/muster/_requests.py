@@ -26,8 +26,8 @@ def from_keywords(kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
             request[name] = value
         else:
             request["params"][name] = value
-    if resources:
-        request["resources"] = {**request.get("resources", {}), **resources}
+    if resources and isinstance(given := request.get("resources", {}), Mapping):  # else the service says what is wrong
+        request["resources"] = {**given, **resources}
     return request
 
 
@@ -80,4 +80,4 @@ def _input(spec: Any, folder: Path) -> Any:
 
 
 def _absolute(path: str | os.PathLike[str], folder: Path) -> str:
-    return str(folder.absolute() / Path(path).expanduser())
+    return str(folder.absolute() / os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)

@@ -20,6 +20,7 @@ from muster.errors import (
     Unavailable,
 )
 from muster.wire.base import Page
+from muster.wire.jobs import SHA256_HEADER
 from muster.wire.problems import Problem
 from muster.wire.redaction import redact
 
@@ -41,8 +42,9 @@ _REFUSALS = {
 class Patience:
     """Judges each try at one request: it has succeeded, is refused, or is worth another after a pause."""
 
-    def __init__(self, transport: "Transport") -> None:
+    def __init__(self, transport: "Transport", retry_s: float | None = None) -> None:
         self._transport = transport
+        self._retry_s = transport.retry_s if retry_s is None else retry_s
         self._failing_since: float | None = None
         self._pause_s = 0.05
 
@@ -63,7 +65,7 @@ class Patience:
         transport, self._pause_s = self._transport, min(self._pause_s * 2, 2)
         self._failing_since = self._failing_since or time.monotonic()
         # An address that has never answered is more likely wrong than restarting.
-        limit_s = transport.retry_s if transport.has_answered else min(transport.retry_s, 2)
+        limit_s = self._retry_s if transport.has_answered else min(self._retry_s, 2)
         if time.monotonic() + self._pause_s - self._failing_since > limit_s:
             raise Unavailable(f"Muster at {redact(transport.url)} is unavailable: {trouble}")
         return self._pause_s
@@ -92,10 +94,10 @@ class Transport:
     def close(self) -> None:
         self._http.close()
 
-    def call(self, method: str, path: str, **options: Any) -> httpx.Response:
+    def call(self, method: str, path: str, *, retry_s: float | None = None, **options: Any) -> httpx.Response:
         """`path` may also be a presigned URL, which does not get the token."""
         self.check_open()
-        request, patience = self._http.build_request(method, path, **options), Patience(self)
+        request, patience = self._http.build_request(method, path, **options), Patience(self, retry_s)
         if not path.startswith("/"):
             request.headers.pop("Authorization", None)
         while True:
@@ -103,7 +105,7 @@ class Transport:
                 response = self._http.send(request)
                 self.has_answered = True
                 if response.is_success:
-                    return response
+                    return self._if_musters(response)
                 time.sleep(patience.after_reply(response))
             except httpx.TransportError as error:
                 time.sleep(patience.after_error(error))
@@ -132,6 +134,16 @@ class Transport:
                 yield from feed.finish()
             except httpx.TransportError as error:
                 time.sleep(patience.after_error(error))
+
+    def _if_musters(self, response: httpx.Response) -> httpx.Response:
+        """A wrong port, or a proxy's sign-in page, answers 200 to anything."""
+        first = (response.history or [response])[0]
+        is_data = first.request.method != "PUT" and response.status_code != 204 and SHA256_HEADER not in first.headers
+        if is_data and not response.headers.get("Content-Type", "").startswith(("application/json", "text/plain")):
+            raise MusterError(
+                f"What answers at {redact(self.url)} is not Muster; check the URL, and any proxy before it"
+            )
+        return response
 
     def check_open(self) -> None:
         if not self.is_open:

@@ -28,6 +28,9 @@ class RequestError(MusterError):
         super().__init__(problem.detail)
         self.problem = problem
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problem,)
+
 
 class BadRequest(RequestError):
     """The request is malformed. `problem.errors` names each bad field."""
@@ -65,6 +68,10 @@ class JobFailed(MusterError):
         self.error = job.error
         outcome = f"failed ({job.error.code}): {job.error.message}" if job.error else "was cancelled"
         super().__init__(f"Job {job.id} {outcome}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In another process, `job` has its fields and no connection."""
+        return type(self), (self.job._detached(),)
 
 
 class JobCancelled(JobFailed):

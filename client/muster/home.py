@@ -1,10 +1,13 @@
 """The home folder, through which a client finds the server on its own machine."""
 
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
+
+_LONGEST_START_S = 120
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,27 @@ class Home:
     def url_file(self) -> Path:
         """Written once the server is ready, and removed when it stops."""
         return self.path / "url"
+
+    @property
+    def starting_file(self) -> Path:
+        """There while the server starts."""
+        return self.path / "starting"
+
+    def await_server(self, grace_s: float, most_s: float) -> None:
+        """If one is starting, or begins to within `grace_s`, as after `muster serve &`."""
+        began = time.monotonic()
+        while (
+            not self.url()
+            and (waited := time.monotonic() - began) < most_s
+            and (waited < grace_s or self._is_starting())
+        ):
+            time.sleep(0.05)
+
+    def _is_starting(self) -> bool:
+        try:
+            return time.time() - self.starting_file.stat().st_mtime < _LONGEST_START_S  # else it was killed
+        except OSError:
+            return False
 
     def token(self) -> str | None:
         return _read(self.token_file)

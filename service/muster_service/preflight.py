@@ -46,9 +46,11 @@ def sole_use_of(home: Home) -> Iterator[None]:
         raise StartupError(f"Muster already runs from {home.path}; stop it, or choose another --home") from None
     with lock:
         home.url_file.unlink(missing_ok=True)
+        home.starting_file.touch()
         try:
             yield
         finally:
+            home.starting_file.unlink(missing_ok=True)
             home.url_file.unlink(missing_ok=True)
 
 

@@ -67,6 +67,7 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     stack.enter_context(launch.service(Deployment(settings, token, cluster_name, environment, file_links)))
     url = _url(settings)
     home.url_file.write_text(url + "\n")
+    home.starting_file.unlink()
     ray_token = os.environ.get("RAY_AUTH_TOKEN_PATH")
     print("Muster is ready. Ctrl-C stops it.")
     print(f"  API        {url}")

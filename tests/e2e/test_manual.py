@@ -53,7 +53,7 @@ def test_the_example_pipeline_and_the_curl_session(shell, tmp_path):
     program("curl")
     (tmp_path / "pipeline.yaml").write_text((ROOT / "examples/pipeline.yaml").read_text())
     assert shell("muster", "submit", "pipeline.yaml", "--save", "out").count("succeeded\n") == 2
-    assert len([*tmp_path.glob("out/*/report.html")]) == 2
+    assert sorted(path.parent.name for path in tmp_path.glob("out/*/report.html")) == ["scores", "shards"]
     assert "event: state" in shell("bash", "-ec", examples_in("docs/http.md", "sh")[0])
     assert "4.09 G" in (tmp_path / "report.html").read_text()
 

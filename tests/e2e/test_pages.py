@@ -11,7 +11,6 @@ from muster_service.pages import tickets
 from tests.support.browser import chromium
 from tests.support.jobs import ENDLESS, QUICK
 from tests.support.reports import HOSTILE
-from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -30,7 +29,7 @@ def page(service):
 
 def signed_in(service, secret):
     browser = httpx.Client(base_url=service.url)
-    assert browser.post("/sign-in", data={"token": secret, "then": "//elsewhere.example"}).headers["location"] == "/"
+    assert browser.post("/sign-in?then=//elsewhere.example", data={"token": secret}).headers["location"] == "/"
     return browser
 
 
@@ -88,7 +87,7 @@ def test_pages_keep_to_the_tokens_owner_and_scopes(either):
     assert (hers.get("/v1/jobs").status_code, job.refresh().state) == (401, "queued")
     assert hers.post(cancel).status_code == 303
 
-    assert [each.name for each in until(job.artifacts)] == ["logs.txt", "report.html", "result.json"]  # it never ran
+    assert [each.name for each in job.artifacts()] == ["logs.txt", "report.html", "result.json"]  # it never ran
     for path in ("", "/report", "/logs", "/artifacts/result.json"):
         path = f"/jobs/{job.id}{path}"
         statuses = [each.get(path, follow_redirects=True).status_code for each in (hers, alice.http, his)]

@@ -1,7 +1,9 @@
 import inspect
 import json
+import pickle
 import subprocess
 import sys
+import threading
 
 import pytest
 import typer
@@ -15,6 +17,7 @@ from muster._transport import Transport
 from muster.cli import app, pipeline
 from muster.cli.job_file import read_job_file
 from muster.wire.kinds import KINDS
+from muster.wire.problems import Problem
 from muster.wire.requests import JobRequest, ResourceRequest
 from tests.support.reports import HOSTILE, a_job
 
@@ -94,3 +97,31 @@ def test_a_pipeline_may_be_a_list_a_mapping_or_several_documents(tmp_path, text)
 def test_a_pipelines_mistake_is_named_before_anything_is_sent(requests, words):
     with pytest.raises(muster.MusterError, match=words):
         pipeline.check(requests)
+
+
+def test_errors_reach_another_process():
+    job = muster.Job(
+        Transport("http://127.0.0.1:1", None, 0), a_job(state="failed", error={"code": "timeout", "message": "late"})
+    )
+    failed, absent = pickle.loads(
+        pickle.dumps([muster.JobFailed(job), muster.NotFound(Problem(title="", status=404, detail="gone"))])
+    )
+    assert (str(failed), failed.job.id, str(absent)) == ("Job abc failed (timeout): late", "abc", "gone")
+
+
+def test_a_client_waits_for_a_local_server_that_is_starting(tmp_path, monkeypatch):
+    monkeypatch.setenv("MUSTER_HOME", str(tmp_path))
+    (tmp_path / "starting").touch()
+    threading.Timer(0.3, (tmp_path / "url").write_text, ["http://127.0.0.1:1"]).start()
+    assert muster.Client(token="given").url == "http://127.0.0.1:1"
+
+
+def test_a_server_that_is_not_muster_is_named(site):
+    site.pages["/v1/whoami"] = lambda handler: handler.reply(200, b"<html>Sign in</html>")
+    with pytest.raises(muster.MusterError, match="is not Muster"):
+        muster.Client(site.root).whoami()
+
+
+def test_a_local_job_cannot_refer_to_another_services():
+    with pytest.raises(muster.BadRequest, match="has no job 'abc'"):
+        pipeline.check([{"kind": "download", "params": {"manifest": "job://abc/urls.txt"}}], are_all=True)

@@ -108,12 +108,8 @@ def test_a_job_file_past_a_limit_is_refused(tmp_path, text, words):
 
 def test_every_exported_error_descends_from_muster_error():
     errors = [each for name in muster.__all__ if isinstance(each := getattr(muster, name), type)]
-    assert {each for each in errors if not issubclass(each, muster.MusterError)} == {
-        muster.AsyncClient,
-        muster.AsyncJob,
-        muster.Client,
-        muster.Job,
-    }
+    others = {each.__name__ for each in errors if not issubclass(each, muster.MusterError)}
+    assert others == {"AsyncClient", "AsyncJob", "Client", "Job", "JobInfo", "State"}
 
 
 @pytest.mark.parametrize(

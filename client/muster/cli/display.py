@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from typer import echo, style
 
 from muster._status import amount_and_speed, amount_done, status_of
-from muster.text_table import text_table
+from muster._text_table import text_table
 from muster.wire.access import Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
 from muster.wire.evaluate import Comparison, Interval

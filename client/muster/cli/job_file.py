@@ -47,8 +47,14 @@ def _jobs_in(document: Any) -> list[Any]:
     if isinstance(document, dict) and document.keys() == {"jobs"}:
         document = document["jobs"]
         if isinstance(document, dict):
-            return [job | {"name": str(name)} if isinstance(job, dict) else job for name, job in document.items()]
+            return [_named(job, str(name)) for name, job in document.items()]
     return document if isinstance(document, list) else [] if document is None else [document]
+
+
+def _named(job: Any, name: str) -> Any:
+    if isinstance(job, dict) and job.get("name", name) != name:
+        raise MusterError(f"The job under {name!r} has another `name`; under `jobs:`, its key is its name")
+    return job | {"name": name} if isinstance(job, dict) else job
 
 
 def _decoded(content: bytes) -> list[Any]:

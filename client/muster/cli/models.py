@@ -61,7 +61,9 @@ def check(
         list[str] | None,
         Option("--input", metavar="[NAME=]SHAPE[:DTYPE] | [NAME=]FILE", help="Such as 1x3x224x224 or ids=ids.npy."),
     ] = None,
-    outputs: Annotated[list[str] | None, Option("--output", metavar="MODULE", help="Save its output too.")] = None,
+    outputs: Annotated[
+        list[str] | None, Option("--output-module", metavar="MODULE", help="Save its output too.")
+    ] = None,
     export: Annotated[bool, Option("--export", help="Save the program with torch.export.")] = False,
     batch_size: BatchSize = None,
     sequence_length: SequenceLength = None,

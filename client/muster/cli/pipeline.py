@@ -1,7 +1,6 @@
 """Several jobs that refer to each other by name: in `after`, and as `job://NAME`."""
 
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from graphlib import CycleError, TopologicalSorter
@@ -10,32 +9,40 @@ from typing import Any
 
 from muster import Client, Job, MusterError, RequestError
 from muster._requests import resolved
+from muster.wire.base import Params
 from muster.wire.jobs import JobInfo
-from muster.wire.requests import parse_job
+from muster.wire.requests import JobRequest, parse_job, refusal
 
 Request = dict[str, Any]
 
 _REFERENCE = re.compile(r"^((?:hf:|exported:)?job://)([^/]+)")
 
 
-def check(requests: Sequence[Request]) -> None:
-    """As far as can be done without a service."""
+def check(requests: Sequence[Request], *, are_all: bool = False) -> list[JobRequest[Params]]:
+    """As far as can be done without a service. With `are_all`, there is no other job that they could refer to."""
+    parsed, names = [], [request.get("name") for request in requests]
     for place, request in enumerate(requests):
         with _naming(requests, place):
-            parse_job(resolved(_renamed(request, lambda _: "id"), Path()))
+            parsed.append(parse_job(resolved(_renamed(request, lambda _: "id"), Path())))
+            for name in _referred_to(request) if are_all else ():
+                if name not in names or len(requests) == 1:
+                    raise refusal("--local", f"its service is new, so it has no job {name!r:.80}")
     _in_order(requests)
+    return parsed
 
 
-def rehearse(client: Client | None, requests: Sequence[Request]) -> Iterator[JobInfo | None]:
-    """Each job as the service would make it. One that needs another of them is checked here alone."""
-    check(requests)
-    for place, request in enumerate(requests):
+def rehearse(client: Client | None, requests: Sequence[Request]) -> Iterator[JobInfo | JobRequest[Params]]:
+    """Each job as the service would make it; or just its request, without a service or if it needs another of them."""
+    for place, parsed in enumerate(check(requests, are_all=client is None)):
         with _naming(requests, place):
-            yield None if client is None or _parents(request, requests) else client.dry_run(request)
+            yield parsed if client is None or _parents(requests[place], requests) else client.dry_run(requests[place])
 
 
-def submit(client: Client, requests: Sequence[Request], idempotency_key: str | None) -> Iterator[Job[Any]]:
-    """Parents first. If one is refused, the earlier ones are cancelled, unless a key lets a second run go on."""
+def submit(client: Client, requests: Sequence[Request], idempotency_key: str | None) -> Iterator[tuple[int, Job[Any]]]:
+    """Gives each job with its request's place, parents first.
+
+    If one is refused, the earlier ones are cancelled, unless a key lets a second run go on from there.
+    """
     ids: dict[Any, str] = {}
     made: list[Job[Any]] = []
     for place in _in_order(requests):
@@ -45,14 +52,13 @@ def submit(client: Client, requests: Sequence[Request], idempotency_key: str | N
             with _naming(requests, place):
                 made.append(client.submit(_renamed(request, lambda name: ids.get(name, name)), idempotency_key=key))
         except (MusterError, OSError):
-            for job in made:
+            for job in reversed(made):
                 with suppress(MusterError):
                     if not idempotency_key:
                         job.cancel()
-                print(f"Job {job.id}, which came before it, is {job.state}.", file=sys.stderr)
             raise
         ids[request.get("name")] = made[-1].id
-        yield made[-1]
+        yield place, made[-1]
 
 
 def _in_order(requests: Sequence[Request]) -> list[int]:
@@ -67,14 +73,23 @@ def _in_order(requests: Sequence[Request]) -> list[int]:
 
 
 def _parents(request: Request, requests: Sequence[Request]) -> list[int]:
-    named: list[str] = []
-    _renamed(request, lambda name: named.append(name) or name)  # type: ignore[func-returns-value]
     parents = []
-    for name in named if len(requests) > 1 else ():
+    for name in _referred_to(request) if len(requests) > 1 else ():
         parents += (places := [place for place, each in enumerate(requests) if each.get("name") == name])
         if len(places) > 1:
             raise MusterError(f"{len(places)} jobs are named {name!r}, and another refers to that name")
     return parents
+
+
+def _referred_to(request: Request) -> list[str]:
+    names: list[str] = []
+
+    def note(name: str) -> str:
+        names.append(name)
+        return name
+
+    _renamed(request, note)
+    return names
 
 
 def _renamed(request: Request, id_of: Callable[[str], str]) -> Request:

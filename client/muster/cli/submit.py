@@ -45,7 +45,9 @@ def submit(
         return
     for place, (request, job) in enumerate(zip(requests, rehearsed, strict=True), 1):
         which = "The job" if len(requests) == 1 else f"Job {request.get('name') or place}"
-        print(f"{which} is valid" + (f", and would run on {job.resources}." if job else "."))
+        print(
+            f"{which} is valid" + (f", and would run on {job.resources}." if isinstance(job, muster.JobInfo) else ".")
+        )
 
 
 def retry(
@@ -66,12 +68,15 @@ def retry(
     """
     from muster.cli.running import follow
 
-    def start(client: muster.Client) -> Iterator[muster.Job[Any]]:
-        yield client.job(job_id).retry(
-            workers=workers,
-            cpus_per_worker=cpus_per_worker,
-            gpus_per_worker=gpus_per_worker,
-            memory_gb_per_worker=memory_gb_per_worker,
+    def start(client: muster.Client) -> Iterator[tuple[int, muster.Job[Any]]]:
+        yield (
+            0,
+            client.job(job_id).retry(
+                workers=workers,
+                cpus_per_worker=cpus_per_worker,
+                gpus_per_worker=gpus_per_worker,
+                memory_gb_per_worker=memory_gb_per_worker,
+            ),
         )
 
     follow(start, Manner(False, save, detach, as_json))

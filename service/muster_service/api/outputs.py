@@ -24,6 +24,7 @@ from muster_workers.reports import page
 router = APIRouter()
 
 _FOLLOW_POLL_S = 0.25
+_FILES_POLL_S = 0.1
 _LOG_ROWS = 64
 _RANGE = re.compile(r"bytes=(\d{1,18})?-(\d{1,18})?")
 _INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
@@ -56,6 +57,7 @@ async def list_artifacts(
     cursor: Annotated[str, Query(pattern=NO_NUL)] = "",
 ) -> ArtifactPage:
     """By name. They appear all at once, when the job ends."""
+    await _await_closing_files(backend.database, job_id)
     found = await backend.database.read(records.artifacts_of, job_id, after=cursor, limit=limit + 1)
     page = [
         Artifact(name=name, size=stored.size, sha256=stored.sha256, uri=backend.storage.uri(stored.key))
@@ -69,6 +71,7 @@ async def get_artifact(
     job_id: JobId, name: Annotated[str, Path(pattern=NO_NUL)], http: Request, backend: Uses
 ) -> Response:
     """The bytes, or a 307 to a presigned URL. A folder store redirects when over 8 MiB are asked for; see `Range`."""
+    await _await_closing_files(backend.database, job_id)
     stored = await backend.database.read(records.artifact, job_id, name)
     if stored is None:
         names = await backend.database.read(records.artifacts_of, job_id, limit=1000)
@@ -98,6 +101,12 @@ async def get_artifact(
     if name == page.NAME:
         headers, media_type = headers | REPORT_HEADERS, "text/html"
     return Response(b"".join(chunks), 206 if asked else 200, headers, media_type)
+
+
+async def _await_closing_files(database: Database, job_id: str) -> None:
+    """A job that is cancelled, or ends in the queue, gets them a moment after its end."""
+    while await database.read(records.files_are_coming, job_id):
+        await asyncio.sleep(_FILES_POLL_S)
 
 
 def _asked_range(header: str, size: int) -> range | None:

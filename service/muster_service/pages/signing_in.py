@@ -33,7 +33,9 @@ class PageRoute(APIRoute):
                 problem = Problem.model_validate_json(bytes((await reply_to(request, error)).body))
             if problem.status != 401:
                 return rendered("problem.html", problem.status, problem=problem, caller=request.scope.get("user"))
-            reply = rendered("sign_in.html", 401, problem=problem, then=request.url.path)
+            reply = rendered(
+                "sign_in.html", 401, problem=problem, then=request.query_params.get("then", request.url.path)
+            )
             reply.headers["WWW-Authenticate"] = "Bearer"
             return reply
 
@@ -60,14 +62,13 @@ async def follow_link(request: Request, backend: Uses, ticket: str = "") -> Resp
     caller = await tickets.holder(ticket, backend.admin_token, backend.database)
     if caller is None:
         raise HTTPException(401, "That link has expired." if ticket else "")
-    return _welcome(request, ticket, "/")
+    return _welcome(request, await tickets.issue(caller, backend.admin_token, backend.database), "/")
 
 
 @router.post("/sign-in")
-async def sign_in(request: Request, backend: Uses) -> Response:
+async def sign_in(request: Request, backend: Uses, then: str = "") -> Response:
     form = parse_qs((await bodies.bytes_of(request, _FORM_BYTES, "paste the token alone")).decode(errors="replace"))
     caller = await _caller_with(form.get("token", [""])[0], backend)
-    then = form.get("then", [""])[0]
     is_a_job = then.startswith("/jobs/") and then.removeprefix("/jobs/").isalnum()
     return _welcome(
         request, await tickets.issue(caller, backend.admin_token, backend.database), then if is_a_job else "/"

@@ -20,6 +20,8 @@ from muster_workers.storage import Stored, layout, open_storage
 
 _log = logging.getLogger(__name__)
 
+_NO_ATTEMPT = 0  # so that one that is merely slow cannot write over these
+
 # Their own, so that retries against a store that is down do not hold up scheduling.
 _storage_threads = ThreadPoolExecutor(16, "storage")
 
@@ -63,7 +65,7 @@ async def keep_supplying(database: Database, store: str, look: asyncio.Event) ->
 async def _supply(database: Database, store: str, job_id: str, fence: attempts.Fence) -> None:
     try:
         job, log = await database.read(records.get, job_id), await database.read(records.log_page, job_id)
-        await database.write(attempts.attach, fence, await save(store, job, fence.attempt, log.text))
+        await database.write(attempts.attach, fence, await save(store, job, _NO_ATTEMPT, log.text))
     except (NoSuchJob, DatabaseUnavailable):
         pass
     except Exception as error:

@@ -18,6 +18,8 @@ _ATTEMPTS_TURN_S = 30
 _INLINE_REQUEST_BYTES = 2**14
 _PAGE_BYTES = 2**23
 
+_FILES_ARE_COMING = jobs.c.files_due.is_not(None) & (jobs.c.finished_at > Now() - _LAST_LINES_S)
+
 WHOLE_JOBS = sa.select(jobs, requests.c.request, requests.c.earlier_jobs).join_from(jobs, requests)
 
 REQUESTS_AS_SENT = sa.select(
@@ -166,11 +168,14 @@ def artifact(connection: sa.Connection, job_id: str, name: str) -> Stored | None
     return _artifacts(connection, job_id, artifacts.c.name == name, 1).get(name)
 
 
+def files_are_coming(connection: sa.Connection, job_id: str) -> bool:
+    """Whether the job has only just ended, and still lacks its result, log and report."""
+    return connection.scalar(sa.select(jobs.c.seq).where(jobs.c.id == job_id, _FILES_ARE_COMING)) is not None
+
+
 def log_may_grow(connection: sa.Connection, job_id: str) -> bool:
     """A cancelled job's last lines come after its end, and then `logs.txt` does."""
-    has_artifacts = sa.exists().where(artifacts.c.job == jobs.c.seq)
-    stopping = (jobs.c.state == State.CANCELLED) & (jobs.c.attempt > 0) & (jobs.c.finished_at > Now() - _LAST_LINES_S)
-    growing = jobs.c.state.in_(UNENDED) | (stopping & ~has_artifacts)
+    growing = jobs.c.state.in_(UNENDED) | (_FILES_ARE_COMING & (jobs.c.attempt > 0))
     return connection.scalar(sa.select(jobs.c.seq).where(jobs.c.id == job_id, growing)) is not None
 
 

@@ -19,7 +19,10 @@ def report(profile: Communication | None) -> Iterator[Block]:
         "Waiting": short(profile.waiting_seconds, "seconds"),
         "Straggler": "None" if profile.straggler is None else f"Rank {profile.straggler}",
     }
-    yield Figures("Communication", figures, note="As rank 0 saw it.")
+    missed = f" These leave out {profile.unrecorded_calls:,} calls, past what is recorded." * bool(
+        profile.unrecorded_calls
+    )
+    yield Figures("Communication", figures, note=f"As rank 0 saw it.{missed}")
     times = [(f"{site.op} at {site.location}", site.seconds, site.waiting_seconds) for site in profile.sites]
     totals = (profile.seconds, profile.waiting_seconds)
     yield Bars("Time by call site", times[:_MOST_BARS], ["Site", "Communicating", "Waiting"], "seconds", totals)

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from muster.text_table import text_table
+from muster._text_table import text_table
 from muster.wire.communication import Communication, Site
 from muster_workers.collectives.bandwidth import bus_factor
 from muster_workers.context import RankContext

@@ -42,7 +42,7 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters |= {"short": numbers.short, "exact": numbers.exact, "data_url": _data_url}
-_templates.globals |= {"plot": plot, "policy": POLICY}
+_templates.globals |= {"plot": plot, "policy": Markup(POLICY)}
 
 
 def render(job: JobInfo, blocks: Sequence[Block], log: str, redact: Callable[[str], str]) -> bytes:

@@ -34,7 +34,7 @@ function replace(part, html) {
 // Gives whether there may be more to come.
 async function refresh() {
   const reply = await fetch(location.href).catch(() => null);
-  if (reply?.status === 401) location.reload();
+  if (reply?.status >= 400 && reply.status < 500) location.reload(); // signed out, or the job is gone
   document.getElementById("offline").hidden = Boolean(reply && reply.status < 500);
   if (!reply?.ok) return true;
   const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");

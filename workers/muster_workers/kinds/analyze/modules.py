@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from torch import Tensor, nn
 
-from muster.text_table import text_table
+from muster._text_table import text_table
 from muster.wire.analyze import ParameterCounts
 from muster.wire.base import suggestion
 from muster_workers.failures import BadInput
