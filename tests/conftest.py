@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,11 +9,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(30_000)  # with torch and transformers loaded, a full collection takes a second
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """`make test` starts the tests of the shared services beside the other end-to-end ones. Files fill the rest."""
+    # So that the second shared service does not idle through the other tests.
+    items.sort(key=lambda item: (item.path.parent, "s3_service" in item.fixturenames or "[s3_service]" in item.name))
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         shares = {"_embedded", "s3_service", "either"} & set(item.fixturenames)
         own = "own services" if item.path.parent.name == "e2e" else item.path.stem

@@ -30,7 +30,8 @@ def isolate(home: Path, *, dashboard: bool) -> dict[str, str]:
         "HOME": str(ray_home),
         "RAY_free_objects_batch_size": "1",  # bodies pass through the object store, which would free them once a second
         "RAY_ENABLE_RECORD_ACTOR_TASK_LOGGING": "1",  # so that a task's page shows its job's share of a warm rank's log
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # these two have an idle service use less CPU
+        "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # these three have an idle service use less CPU
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this has Ray use 127.0.0.1 on Linux too

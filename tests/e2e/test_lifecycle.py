@@ -30,7 +30,7 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_pat
     # With -D the service, not strace, is our child.
     calls = "trace=connect,bind,sendto,sendmmsg"
     strace = [program("strace"), "-D", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(trace)]
-    with Service(tmp_path, "--cpus", 2, wrapper=strace, MUSTER_WARM_IDLE_S="2", MUSTER_DASHBOARD="") as service:
+    with Service(tmp_path, "--cpus", 2, wrapper=strace, MUSTER_DASHBOARD="") as service:
         dashboard = re.search(r"Dashboard +(\S+)", service.output.read_text())[1]
         assert "Ray Dashboard" in httpx.get(dashboard).text
         assert httpx.get(f"{dashboard}/api/jobs/").status_code == 401
@@ -39,8 +39,6 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_pat
         job = service.client.download(urls=["not a url"], max_failure_rate=1, workers=2).wait()
         assert job.info.dashboard_url.startswith(f"{dashboard}/#/jobs/")
         until(lambda: re.search(rf"^\S+ \S+ INFO \[job_id={job.id} .*\] Succeeded$", service.output.read_text(), re.M))
-        until(lambda: service.client.cluster().warm_gangs)
-        until(lambda: not service.client.cluster().warm_gangs)
         running(service.client.netcheck(**ENDLESS, workers=2))
         processes, listening = service.processes(), []
         for process in processes:
@@ -58,35 +56,68 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(tmp_pat
     assert {address for address in addresses if not is_loopback(address)} == set()
 
 
-def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(tmp_path):
-    with Service(tmp_path, "--cpus", 1) as service:
-        client = service.client
-        ended = client.download(urls=["not a url"], max_failure_rate=1).wait()
-        held = HeldJob(client, tmp_path, workers=1, max_attempts=2)
-        held.wait_until_held()
-        queued = client.netcheck(**QUICK, workers=1)
-        waits_because(queued, "waiting for running jobs")
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A service with one CPU. If we may mount one, it is on a small disk, with its database."""
+    folder = tmp_path_factory.mktemp("small")
+    is_mounted = not subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=24m", "muster-test", folder], check=False
+    ).returncode
+    try:
+        with Service(folder, "--cpus", 1, MUSTER_WARM_IDLE_S="3") as service:
+            service.has_a_small_disk = is_mounted
+            yield service
+    finally:
+        if is_mounted:
+            subprocess.run(["umount", "--lazy", folder], check=True)
 
-        threads = ThreadPoolExecutor()  # these two outlast both restarts
-        patient = muster.Client(service.url, service.token, retry_s=200)
-        followed = threads.submit(lambda: list(patient.job(held.job.id).follow_logs()))
-        watched = threads.submit(lambda: [each.attempt for each in patient.job(held.job.id).events()])
 
-        assert service.stop(signal.SIGTERM) == 0  # costs no attempt, so one is left for the kill
-        service.start()
-        until(lambda: "Unit 2 reused" in held.job.logs())
-        service.kill()
-        held.release()
-        service.start()
+def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(small, tmp_path):
+    service, client = small, small.client
+    ended = client.download(urls=["not a url"], max_failure_rate=1).wait()
+    held = HeldJob(client, tmp_path, workers=1, max_attempts=2)
+    held.wait_until_held()
+    queued = client.netcheck(**QUICK, workers=1)
+    waits_because(queued, "waiting for running jobs")
 
-        assert [job.id for job in service.client.jobs()] == [queued.id, held.job.id, ended.id]
-        held.assert_finished_once()
-        assert (held.job.attempt, queued.wait().attempt) == (3, 1)
-        assert (followed.result(60), watched.result(60)[-1]) == (held.job.logs().splitlines(), 3)
-        assert "Unit 0 done" in ended.logs()
-        assert ended.read_artifact("logs.txt").decode() == ended.logs()
-        for words in ("Unit 0 done", "attempt 1 ended. The service is stopping", "attempt 2 ended. Lost the scheduler"):
-            assert words in held.job.logs()
+    threads = ThreadPoolExecutor()  # these two outlast both restarts
+    patient = muster.Client(service.url, service.token, retry_s=200)
+    followed = threads.submit(lambda: list(patient.job(held.job.id).follow_logs()))
+    watched = threads.submit(lambda: [each.attempt for each in patient.job(held.job.id).events()])
+
+    assert service.stop(signal.SIGTERM) == 0  # costs no attempt, so one is left for the kill
+    service.start()
+    until(lambda: "Unit 2 reused" in held.job.logs())
+    service.kill()
+    held.release()
+    service.start()
+
+    assert [job.id for job in service.client.jobs()] == [queued.id, held.job.id, ended.id]
+    held.assert_finished_once()
+    assert (held.job.attempt, queued.wait().attempt) == (3, 1)
+    assert (followed.result(60), watched.result(60)[-1]) == (held.job.logs().splitlines(), 3)
+    assert "Unit 0 done" in ended.logs()
+    assert ended.read_artifact("logs.txt").decode() == ended.logs()
+    for words in ("Unit 0 done", "attempt 1 ended. The service is stopping", "attempt 2 ended. Lost the scheduler"):
+        assert words in held.job.logs()
+
+
+def test_a_full_disk_fails_the_job_and_leaves_the_service_up(small, site):
+    if not small.has_a_small_disk:
+        missing("only root can mount a small disk")
+    url = site.add("file.bin", os.urandom(2**19))
+    job = small.client.download(urls=[url] * 60, shard_size=1)
+    with pytest.raises(muster.JobFailed, match=r"\(storage\).*the disk is full"):
+        job.wait(120)
+    assert "the disk is full" in problem(small.http.post("/v1/uploads?name=x", content=bytes(2**21)), 507)
+    job.delete()
+    assert small.client.download(urls=[url]).wait().result.succeeded == 1
+
+
+def test_an_idle_gang_is_let_go(small):
+    small.client.netcheck(**QUICK).wait()
+    until(lambda: small.client.cluster().warm_gangs)
+    until(lambda: not small.client.cluster().warm_gangs)
 
 
 @pytest.mark.parametrize(
@@ -110,22 +141,3 @@ def test_a_mistake_at_start_up_is_named(service, tmp_path, flags, environment, w
     assert words in ran.stderr
     assert not re.search("Traceback|hunter2", ran.stderr)
     assert service.home.url() == service.url
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "muster-test", tmp_path], check=False).returncode:
-        missing("only root can mount a small disk")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-def test_a_full_disk_fails_the_job_and_leaves_the_service_up(small_disk, site):
-    url = site.add("file.bin", os.urandom(2**19))
-    with Service(small_disk, "--cpus", 1) as service:  # the database is on that disk too
-        job = service.client.download(urls=[url] * 60, shard_size=1)
-        with pytest.raises(muster.JobFailed, match=r"\(storage\).*the disk is full"):
-            job.wait(120)
-        assert "the disk is full" in problem(service.http.post("/v1/uploads?name=x", content=bytes(2**21)), 507)
-        job.delete()
-        assert service.client.download(urls=[url]).wait().result.succeeded == 1

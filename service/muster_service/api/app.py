@@ -36,6 +36,7 @@ from muster_service.scheduler.actor import ON_THE_HEAD_NODE
 from muster_service.service_log import open_log
 from muster_service.settings import Deployment
 from muster_service.store.database import Database
+from muster_workers.garbage import seldom_collecting
 from muster_workers.storage import open_storage
 
 _M_MMAP_THRESHOLD = -3
@@ -88,7 +89,8 @@ class Api:
             embedded.keep_replica_on_loopback()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._deployment)
+        with seldom_collecting():
+            return create_app(self._deployment)
 
 
 def application(prepare: Callable[[], Deployment], replicas: int = 1) -> Any:

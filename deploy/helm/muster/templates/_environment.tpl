@@ -50,6 +50,8 @@
   "MUSTER_DASHBOARD_URL" (include "muster.dashboardUrl" .)
   "MUSTER_LOG_FORMAT" "json"
   "MUSTER_LOG_FILE" "/proc/1/fd/1"
+  "RAY_SERVE_CONTROL_LOOP_INTERVAL_S" 0.3
+  "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS" 5000
   "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT" "1000000"
 -}}
 {{- range $name, $value := .Values.settings -}}

@@ -99,6 +99,9 @@ num-cpus: {{ index . 0 | quote }}
 num-gpus: {{ index . 1 | quote }}
 {{- /* Bulk data goes through S3, not through Ray. */}}
 object-store-memory: "536870912"
+{{- /* It would send every line that a job prints through the head, to no driver. */}}
+{{- /* KubeRay drops a flag whose value is false. */}}
+include-log-monitor: "0"
 {{- with index . 2 }}
 resources: {{ toJson . | quote | squote }}
 {{- end }}
