@@ -33,6 +33,8 @@ def isolate(home: Path, *, dashboard: bool) -> dict[str, str]:
         "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # these three have an idle service use less CPU
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",  # these two spare each request its hops between threads
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this has Ray use 127.0.0.1 on Linux too
     }

@@ -68,11 +68,14 @@ class Scheduler:
 
     async def announce(self) -> None:
         """Say that a job may have ended: to its dependants, and to the replicas that hold long polls."""
+        self._tell_of_ending()
+        self._files_may_be_due.set()
+
+    def _tell_of_ending(self) -> None:
         self._endings += 1
         self._news.set()
         self._news = asyncio.Event()
         self._woken.set()
-        self._files_may_be_due.set()
 
     async def next_ending(self, seen: int, timeout_s: float) -> int:
         """Wait until the count of announcements is no longer `seen`, and give it."""
@@ -216,4 +219,4 @@ class Scheduler:
                 self._pool.keep(gang)
             else:
                 gang.kill()
-            await self.announce()
+            self._tell_of_ending()

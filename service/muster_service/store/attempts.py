@@ -22,6 +22,26 @@ _FILES_RETRY_S = 300
 _FILES_ARE_DUE = jobs.c.files_due.between(0, Now())
 _BACK_IN_QUEUE = {"state": State.QUEUED, "ranks": None, "scheduler": None, "lease_until": None}
 
+# Built once, since that takes longer than running it.
+_CLAIM = (
+    jobs.update()
+    .where(
+        jobs.c.id == sa.bindparam("job_id"), jobs.c.state == State.QUEUED, ~jobs.c.blocked, jobs.c.not_before <= Now()
+    )
+    .values(
+        state=State.STARTING,
+        attempt=jobs.c.attempt + 1,
+        scheduler=sa.bindparam("by"),
+        lease_until=Now() + sa.bindparam("lease_s", type_=sa.Double),
+        waiting_reason=None,
+        gang=sa.bindparam("on_gang"),
+        dashboard_url=None,
+        started_at=sa.func.coalesce(jobs.c.started_at, Now()),
+        deadline=sa.func.coalesce(jobs.c.deadline, Now() + jobs.c.timeout_s),
+    )
+    .returning(jobs, (jobs.c.deadline - Now()).label("left_s"), queue.WAITED_S.label("waited_s"))
+)
+
 
 @dataclass(frozen=True)
 class Fence:
@@ -57,22 +77,8 @@ def claim(
     """Begin a new attempt, unless the job has left the queue or its owner has reached a cap."""
     if not caps.admits(connection, job_id):
         return None
-    job = connection.execute(
-        jobs.update()
-        .where(jobs.c.id == job_id, jobs.c.state == State.QUEUED, ~jobs.c.blocked, jobs.c.not_before <= Now())
-        .values(
-            state=State.STARTING,
-            attempt=jobs.c.attempt + 1,
-            scheduler=scheduler,
-            lease_until=Now() + lease_s,
-            waiting_reason=None,
-            gang=gang,
-            dashboard_url=None,
-            started_at=sa.func.coalesce(jobs.c.started_at, Now()),
-            deadline=sa.func.coalesce(jobs.c.deadline, Now() + jobs.c.timeout_s),
-        )
-        .returning(jobs, (jobs.c.deadline - Now()).label("left_s"), queue.WAITED_S.label("waited_s"))
-    ).first()
+    values = {"job_id": job_id, "by": scheduler, "lease_s": lease_s, "on_gang": gang}
+    job = connection.execute(_CLAIM, values).first()
     if job is None:
         return None
     tallies.count_attempt(connection, job.kind, job.waited_s, warm=warm)

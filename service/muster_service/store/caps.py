@@ -12,6 +12,12 @@ from muster_service.store.database import upsert
 from muster_service.store.errors import QueueFull
 from muster_service.store.schema import ACTIVE, caps, jobs
 
+_OF_A_JOB = (
+    sa.select(caps, jobs.c.shape)
+    .join_from(jobs, caps, jobs.c.owner == caps.c.owner)
+    .where(jobs.c.id == sa.bindparam("job_id"))
+    .with_for_update(of=caps)
+)
 _SLACK = 1e-6  # 3 x 1.1 CPUs is within a cap of 3.3
 
 
@@ -68,8 +74,7 @@ def allowances(connection: sa.Connection, launched: Mapping[str, tuple[str, Reso
 
 
 def admits(connection: sa.Connection, job_id: str) -> bool:
-    query = sa.select(caps, jobs.c.shape).join_from(jobs, caps, jobs.c.owner == caps.c.owner).where(jobs.c.id == job_id)
-    row = connection.execute(query.with_for_update(of=caps)).mappings().first()
+    row = connection.execute(_OF_A_JOB, {"job_id": job_id}).mappings().first()
     return row is None or not _left(connection, Caps(**row), {}).obstacle(Resources.model_validate_json(row["shape"]))
 
 

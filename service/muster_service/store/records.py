@@ -22,6 +22,8 @@ _FILES_ARE_COMING = jobs.c.files_due.is_not(None) & (jobs.c.finished_at > Now() 
 
 WHOLE_JOBS = sa.select(jobs, requests.c.request, requests.c.earlier_jobs).join_from(jobs, requests)
 
+_WHOLE_JOB = WHOLE_JOBS.where(jobs.c.id == sa.bindparam("job_id"))
+
 REQUESTS_AS_SENT = sa.select(
     sa.func.coalesce(requests.c.secret_request, requests.c.request).label("request"),
     requests.c.confined,
@@ -35,7 +37,12 @@ _LISTED_JOBS = sa.select(
     jobs, _SMALL_REQUEST.label("request"), requests.c.request_bytes, requests.c.earlier_jobs
 ).join_from(jobs, requests)
 
-_ENDING = {"finished_at": Now(), **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"])}
+_ENDING = {
+    "finished_at": Now(),
+    # A running job's own attempt goes first, since it has the last lines of the log.
+    "files_due": sa.case((jobs.c.state == State.QUEUED, Now()), else_=Now() + _ATTEMPTS_TURN_S),
+    **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"]),
+}
 
 
 class LogPage(NamedTuple):
@@ -77,7 +84,10 @@ def check_owner(connection: sa.Connection, job_id: str, owner: str) -> None:
 
 
 def get(connection: sa.Connection, job_id: str) -> JobInfo:
-    return job_info(_row(connection, WHOLE_JOBS, job_id))
+    row = connection.execute(_WHOLE_JOB, {"job_id": job_id}).mappings().first()
+    if row is None:
+        raise NoSuchJob(job_id)
+    return job_info(dict(row))
 
 
 def pulse(connection: sa.Connection, job_id: str) -> tuple[tuple[Any, ...], Progress]:
@@ -145,9 +155,7 @@ def end(
     connection: sa.Connection, where: sa.ColumnElement[bool], state: State, artifact_bytes: int = 0, **values: Any
 ) -> bool:
     """The one way into a final state. False if no job matches."""
-    # A running job's own attempt goes first, since it has the last lines of the log.
-    files_due = sa.case((jobs.c.state == State.QUEUED, Now()), else_=Now() + _ATTEMPTS_TURN_S)
-    ending = jobs.update().where(where).values({"state": state, "files_due": files_due} | values | _ENDING)
+    ending = jobs.update().where(where).values(_ENDING | {"state": state} | values)
     if job := connection.execute(ending.returning(jobs)).mappings().first():
         tallies.count_ending(connection, job, artifact_bytes)
     return job is not None

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from contextlib import suppress
+from functools import cache
 from typing import TextIO
 
 from muster.wire.limits import LOG_BYTES
@@ -13,11 +14,16 @@ from muster_workers.assignment import Assignment
 from muster_workers.gang.logs import LogReader, read_log
 
 
+@cache
+def _own_secrets() -> list[str]:
+    return secrets_among(os.environ)
+
+
 class Echo:
     def __init__(self, path: str, job: Assignment, rank: int, size: int, output: TextIO, style: logbook.Format) -> None:
         self._reader = LogReader(path, LOG_BYTES // size)
         self._fields = {"job_id": job.job_id, "attempt": job.attempt, "rank": rank}
-        self._redact = Redactor([*job.secrets, *secrets_among(os.environ)])
+        self._redact = Redactor([*job.secrets, *_own_secrets()])
         self._output = output
         self._formatter = logbook.Formatter(style)
         self._lock = threading.Lock()
