@@ -29,6 +29,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.analysis_speed
 	$(BIN)/python -m benchmarks.analysis_sweep
 	$(BIN)/python -m benchmarks.profiler_overhead
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.submit_rate
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 _POLL_S = 0.5  # covers jobs that another cluster's scheduler ends
 _LISTEN_S = 5
 _NODES_FRESH_S = 1
+_WAKE_EVERY_S = 0.05
 
 
 class SchedulerLink:
@@ -32,11 +33,22 @@ class SchedulerLink:
         self._database = database
         self._scheduler: Any = None
         self._waiters: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._is_resting = self._must_wake = False
         self._nodes: tuple[float, list[Node]] | None = None
 
     def wake(self) -> None:
-        if self._scheduler is not None:
+        """At once, unless it has only just been woken: each call costs both processes more than a submit's SQL."""
+        if self._is_resting:
+            self._must_wake = True
+        elif self._scheduler is not None:
             self._scheduler.wake.remote()
+            self._is_resting, self._must_wake = True, False
+            asyncio.get_running_loop().call_later(_WAKE_EVERY_S, self._end_rest)
+
+    def _end_rest(self) -> None:
+        self._is_resting = False
+        if self._must_wake:
+            self.wake()
 
     def announce_ending(self) -> None:
         if self._scheduler is not None:

@@ -1,5 +1,6 @@
 """The routes that make a job."""
 
+import asyncio
 import hashlib
 import json
 import logging
@@ -7,7 +8,6 @@ from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from muster.wire.access import Scope
 from muster.wire.base import Params
@@ -82,7 +82,7 @@ async def _submission(
         return Submission(request, written(request), resources, owner, confined, reason, [], _idempotency(key, body))
 
     # A large request takes seconds, which neither the event loop nor a transaction can spare.
-    return await run_in_threadpool(examine)
+    return await asyncio.to_thread(examine)  # Starlette's own threads look at every task, and so every long poll
 
 
 def _check_paths(params: Params, confinement: Confinement) -> None:

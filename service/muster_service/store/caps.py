@@ -12,12 +12,15 @@ from muster_service.store.database import upsert
 from muster_service.store.errors import QueueFull
 from muster_service.store.schema import ACTIVE, caps, jobs
 
+_OF_AN_OWNER = sa.select(caps).where(caps.c.owner == sa.bindparam("owner"))
+_LOCKED = _OF_AN_OWNER.with_for_update()
 _OF_A_JOB = (
     sa.select(caps, jobs.c.shape)
     .join_from(jobs, caps, jobs.c.owner == caps.c.owner)
     .where(jobs.c.id == sa.bindparam("job_id"))
     .with_for_update(of=caps)
 )
+_QUEUED = sa.select(sa.func.count()).where(jobs.c.owner == sa.bindparam("owner"), jobs.c.state == State.QUEUED)
 _SLACK = 1e-6  # 3 x 1.1 CPUs is within a cap of 3.3
 
 
@@ -45,8 +48,7 @@ class Allowance:
 
 
 def get(connection: sa.Connection, owner: str, *, lock: bool = False) -> Caps:
-    query = sa.select(caps).where(caps.c.owner == owner)
-    row = connection.execute(query.with_for_update() if lock else query).mappings().first()
+    row = connection.execute(_LOCKED if lock else _OF_AN_OWNER, {"owner": owner}).mappings().first()
     return Caps(**row) if row else Caps(owner=owner)
 
 
@@ -63,8 +65,7 @@ def put(connection: sa.Connection, limits: Caps) -> None:
 
 def check_queue(connection: sa.Connection, limits: Caps) -> None:
     owner, most = limits.owner, limits.queued_jobs
-    queued = sa.select(sa.func.count()).where(jobs.c.owner == owner, jobs.c.state == State.QUEUED)
-    if most is not None and connection.execute(queued).scalar_one() >= most:
+    if most is not None and connection.execute(_QUEUED, {"owner": owner}).scalar_one() >= most:
         raise QueueFull(f"{owner} has reached the cap of {most:,} queued jobs; wait for one to start, or cancel one")
 
 

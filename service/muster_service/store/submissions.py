@@ -18,6 +18,11 @@ from muster_service.store.schema import jobs, requests
 
 IN_LINE = "waiting for its turn in the queue"
 
+_WITH_KEY = records.WHOLE_JOBS.add_columns(requests.c.body_sha256).where(
+    requests.c.idempotency_key == sa.bindparam("key")
+)
+_INSERT = jobs.insert().values(created_at=Now()).returning(jobs)
+
 
 class Idempotency(NamedTuple):
     key: str
@@ -82,8 +87,7 @@ def rehearse(connection: sa.Connection, submission: Submission) -> JobInfo:
 def _replayed(connection: sa.Connection, submission: Submission) -> JobInfo | None:
     if submission.idempotency is None:
         return None
-    same_key = requests.c.idempotency_key == submission.request_row["idempotency_key"]
-    row = connection.execute(records.WHOLE_JOBS.add_columns(requests.c.body_sha256).where(same_key)).mappings().first()
+    row = connection.execute(_WITH_KEY, {"key": submission.request_row["idempotency_key"]}).mappings().first()
     if row and row["body_sha256"] != submission.idempotency.body_sha256:
         raise refusal("Idempotency-Key", f"was used for another request, which made job {row['id']}")
     return records.job_info(dict(row)) if row else None
@@ -91,8 +95,7 @@ def _replayed(connection: sa.Connection, submission: Submission) -> JobInfo | No
 
 def _insert(connection: sa.Connection, submission: Submission) -> JobInfo:
     parents = _parents(connection, submission)
-    insert = jobs.insert().values(created_at=Now()).returning(jobs)
-    job = connection.execute(insert, _job_row(submission, parents)).mappings().one()
+    job = connection.execute(_INSERT, _job_row(submission, parents)).mappings().one()
     of_job, request = {"job": job["seq"]}, submission.request_row
     connection.execute(requests.insert(), of_job | request)
     for sha256 in sorted(set(submission.request.uploads())):
