@@ -71,7 +71,7 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     ray_token = os.environ.get("RAY_AUTH_TOKEN_PATH")
     print("Muster is ready. Ctrl-C stops it.")
     print(f"  API        {url}")
-    print(f"  Jobs page  {url}/sign-in?ticket={tickets.operators(token.get_secret_value(), tickets.LINK_S)}")
+    print(f"  Jobs page  {url}/sign-in?ticket={tickets.for_a_link(token.get_secret_value())}")
     print(
         f"  Dashboard  {settings.dashboard_url or 'none'}" + (f"  (its token is in {ray_token})" if ray_token else "")
     )

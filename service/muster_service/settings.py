@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -104,6 +105,7 @@ class Settings(BaseSettings):
         self.database = self.database or SecretStr(f"sqlite:///{self.home / 'muster.db'}")
         return self
 
+    @cached_property
     def nodes_at_most(self) -> list[Node]:
         """The cluster once its autoscaler has added every node that it may. Empty if that is not known."""
         return [

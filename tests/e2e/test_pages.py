@@ -99,15 +99,16 @@ def test_pages_keep_to_the_tokens_owner_and_scopes(either):
 
 
 def test_only_a_fresh_and_true_link_signs_in(service):
-    fresh = tickets.operators(service.token, 60)
+    fresh = tickets.for_a_link(service.token, 60)
     links = [
         fresh,
-        tickets.operators(service.token, -1),
-        tickets.operators("another", 60),
+        tickets.for_a_link(service.token, -1),
+        tickets.for_a_link("another", 60),
         f"x{fresh}",
         "\0",
         service.token,
     ]
+    links += signed_in(service, service.token).cookies.values()  # a session cannot renew itself
     statuses = [httpx.get(f"{service.url}/sign-in", params={"ticket": each}).status_code for each in links]
-    assert statuses == [303, 401, 401, 401, 401, 401]
+    assert statuses == [303] + [401] * 6
     assert "The token is wrong" in httpx.post(f"{service.url}/sign-in", data={"token": "wrong"}).text

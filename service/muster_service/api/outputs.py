@@ -59,11 +59,11 @@ async def list_artifacts(
     """By name. They appear all at once, when the job ends."""
     await _await_closing_files(backend.database, job_id)
     found = await backend.database.read(records.artifacts_of, job_id, after=cursor, limit=limit + 1)
-    page = [
+    listed = [
         Artifact(name=name, size=stored.size, sha256=stored.sha256, uri=backend.storage.uri(stored.key))
         for name, stored in list(found.items())[:limit]
     ]
-    return ArtifactPage(artifacts=page, next_cursor=page[-1].name if len(found) > limit else None)
+    return ArtifactPage(artifacts=listed, next_cursor=listed[-1].name if len(found) > limit else None)
 
 
 @router.get("/jobs/{id}/artifacts/{name:path}", response_class=Response)

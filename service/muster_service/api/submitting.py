@@ -76,7 +76,7 @@ async def _submission(
             caller.require(Scope.CODE, "A job that runs a user's code")
         if confined:
             _check_paths(request.params, backend.settings.confinement(owner))
-        at_most = backend.settings.nodes_at_most()
+        at_most = backend.settings.nodes_at_most
         resources = choose_resources(request.params, request.resources, at_most or nodes, limits)
         reason = misfit(resources, nodes, at_most) or submissions.IN_LINE
         return Submission(request, written(request), resources, owner, confined, reason, [], _idempotency(key, body))

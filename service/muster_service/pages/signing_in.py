@@ -59,10 +59,9 @@ async def signed_in(request: Request, backend: Uses) -> None:
 
 @router.get("/sign-in")
 async def follow_link(request: Request, backend: Uses, ticket: str = "") -> Response:
-    caller = await tickets.holder(ticket, backend.admin_token, backend.database)
-    if caller is None:
+    if not await tickets.is_of_a_link(ticket, backend.admin_token, backend.database):
         raise HTTPException(401, "That link has expired." if ticket else "")
-    return _welcome(request, await tickets.issue(caller, backend.admin_token, backend.database), "/")
+    return await _welcome(request, auth.OPERATOR, backend, "/")
 
 
 @router.post("/sign-in")
@@ -70,9 +69,7 @@ async def sign_in(request: Request, backend: Uses, then: str = "") -> Response:
     form = parse_qs((await bodies.bytes_of(request, _FORM_BYTES, "paste the token alone")).decode(errors="replace"))
     caller = await _caller_with(form.get("token", [""])[0], backend)
     is_a_job = then.startswith("/jobs/") and then.removeprefix("/jobs/").isalnum()
-    return _welcome(
-        request, await tickets.issue(caller, backend.admin_token, backend.database), then if is_a_job else "/"
-    )
+    return await _welcome(request, caller, backend, then if is_a_job else "/")
 
 
 @router.post("/sign-out")
@@ -86,8 +83,8 @@ async def _caller_with(secret: str, backend: Backend) -> auth.Caller:
     return await auth.caller_with(secret, backend.admin_token, backend.database)
 
 
-def _welcome(request: Request, ticket: str, then: str) -> Response:
-    reply = RedirectResponse(then, 303)
+async def _welcome(request: Request, caller: auth.Caller, backend: Backend, then: str) -> Response:
+    reply, ticket = RedirectResponse(then, 303), await tickets.issue(caller, backend.admin_token, backend.database)
     is_https = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
     reply.set_cookie(_cookie(request), ticket, tickets.SESSION_S, secure=is_https, httponly=True, samesite="lax")
     return reply

@@ -17,8 +17,12 @@ SESSION_S = 7 * 86_400
 _TICKET = re.compile(r"([0-9a-z]*)\.([0-9]{1,12})\.([0-9a-f]{64})")
 
 
-def operators(admin_token: str, lasting_s: int) -> str:
-    return _ticket("", int(time.time()) + lasting_s, admin_token)
+def for_a_link(admin_token: str, lasting_s: int = LINK_S) -> str:
+    return _ticket("", int(time.time()) + lasting_s, _link_key(admin_token))
+
+
+async def is_of_a_link(ticket: str, admin_token: str, database: Database) -> bool:
+    return await holder(ticket, _link_key(admin_token), database) == OPERATOR
 
 
 async def issue(caller: Caller, admin_token: str, database: Database) -> str:
@@ -40,6 +44,11 @@ async def _signer(token_id: str, admin_token: str, database: Database) -> tuple[
         return OPERATOR, admin_token
     found = await database.read(tokens.with_hash, token_id)
     return found and (Caller(found[0].owner, frozenset(found[0].scopes), token_id), found[1])
+
+
+def _link_key(admin_token: str) -> str:
+    """Not a session's, or following one's own cookie as a link would renew it for ever."""
+    return f"link {admin_token}"
 
 
 def _ticket(token_id: str, expires: int, key: str) -> str:

@@ -43,7 +43,7 @@ class Scheduler:
         self._database = Database(settings.database.get_secret_value())
         self._secrets = deployment.secrets()
         self._membership = Membership(deployment, self._database)
-        self._policy = Policy(settings.overtake_s, settings.nodes_at_most())
+        self._policy = Policy(settings.overtake_s, settings.nodes_at_most)
         self._survey = Survey()
         self._pool = WarmPool(settings.warm_idle_s)
         self._running: dict[str, Gang] = {}
