@@ -115,6 +115,8 @@ def test_the_dashboard_finds_a_job_on_a_warm_gang_and_shows_its_own_log(old, sit
         page.goto(job.info.dashboard_url.partition("/tasks")[0])
         for table in ("Task Table", "Placement Group Table"):
             page.get_by_text(table).click()
+        page.get_by_role("combobox", name="Name", exact=True).first.fill(job.id)
+        expect(page.get_by_role("cell", name=earlier.id)).to_have_count(0)
         for name in (task["name"], job.info.gang):
             expect(page.get_by_role("cell", name=name, exact=True)).to_be_visible()
 

@@ -101,7 +101,7 @@ class _Keeper:
         return self._cluster.address, f"http://{self._context.dashboard_url}", environment
 
     def add_node(self, **resources):
-        return self._cluster.add_node(**self._options, **resources).node_id
+        return self._cluster.add_node(**self._options, **resources, include_log_monitor=False).node_id
 
     def remove_node(self, node_id):
         node = next(node for node in self._cluster.worker_nodes if node.node_id == node_id)
