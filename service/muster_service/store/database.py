@@ -120,5 +120,6 @@ def _engine(url: str) -> sa.Engine:
 
 
 def _set_up_sqlite(connection: Any, _: Any) -> None:
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+    # The default lets the write-ahead log grow to 4 MB, which may be more than a folder store leaves free.
+    for pragma in ("journal_mode = WAL", "wal_autocheckpoint = 200", "synchronous = FULL", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {pragma}")

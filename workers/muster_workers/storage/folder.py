@@ -1,9 +1,11 @@
 """Storage in a folder."""
 
 import errno
+import math
 import os
 import shutil
 import sys
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,8 +18,11 @@ _PARTIAL = ".partial-"
 # Left free for SQLite, which may share the disk and must record that the job failed.
 _RESERVE_BYTES = 128 * 2**20
 _RESERVE_SHARE = 0.1
+_TIGHT_BYTES = 64 * 2**20
 _FLUSHED_EVERY_BYTES = 8 * 2**20
 _SMALL_BYTES = 2**14  # an object this small may dip into the reserve, as a failed job's log does
+
+_one_tight_write = threading.Lock()
 
 
 class FolderStorage(Storage):
@@ -34,9 +39,13 @@ class FolderStorage(Storage):
 
         def write(data: bytes) -> None:
             with _reported("write", target):
-                if file.tell() + len(data) > _SMALL_BYTES:
-                    _check_room(file.fileno(), len(data))
-                file.write(data)
+                if file.tell() + len(data) <= _SMALL_BYTES or _room_after(file.fileno(), len(data)) > _TIGHT_BYTES:
+                    file.write(data)
+                else:
+                    with _one_tight_write:  # or several threads would each be given the same last room
+                        _room_after(file.fileno(), len(data))
+                        file.write(data)
+                        file.flush()
                 if file.tell() % _FLUSHED_EVERY_BYTES < len(data):
                     _write_behind(file.fileno())
 
@@ -104,11 +113,14 @@ class FolderStorage(Storage):
         return self._root / key
 
 
-def _check_room(descriptor: int, wanted: int) -> None:
+def _room_after(descriptor: int, wanted: int) -> float:
+    """Beyond the reserve. Raises if there would be none."""
     disk = os.fstatvfs(descriptor)
     reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE)
-    if disk.f_blocks and disk.f_bavail * disk.f_frsize - wanted < reserve:  # some mounts report no size
+    room = disk.f_bavail * disk.f_frsize - wanted - reserve if disk.f_blocks else math.inf  # some mounts report no size
+    if room < 0:
         raise OSError(errno.ENOSPC, "the disk is full; delete some jobs or uploads")
+    return room
 
 
 def _write_behind(descriptor: int) -> None:
