@@ -1,6 +1,6 @@
 """How far a job has got, in words."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from muster.wire.jobs import JobInfo
 
@@ -9,6 +9,11 @@ def status_of(job: JobInfo) -> str:
     if job.waiting_reason:
         return f"{job.state}: {job.waiting_reason}"
     return f"{job.state}, attempt {job.attempt}" if job.attempt > 1 else job.state
+
+
+def seconds_run(job: JobInfo) -> float | None:
+    """From its first start until its end, or until now. None if it has not started."""
+    return ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds() if job.started_at else None
 
 
 def amount_done(job: JobInfo) -> str:

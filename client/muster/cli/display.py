@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic_core import to_json
 from typer import echo, style
 
-from muster._status import amount_and_speed, amount_done, status_of
+from muster._status import amount_and_speed, amount_done, seconds_run, status_of
 from muster._text_table import text_table
 from muster.wire.access import Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
@@ -181,9 +181,8 @@ def _print_table(rows: Sequence[Sequence[str]], alignments: str = "", *, has_hea
 
 
 def _run_time(job: JobInfo) -> str:
-    if job.started_at is None:
+    if (seconds := seconds_run(job)) is None:
         return ""
-    seconds = ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds()
     return f"{seconds:.2f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 

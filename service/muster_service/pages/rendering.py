@@ -1,13 +1,12 @@
 """Templates, and the headers that keep a page to itself."""
 
-from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any
 
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from muster._status import amount_and_speed, amount_done
+from muster._status import amount_and_speed, amount_done, seconds_run
 from muster.wire.jobs import JobInfo
 from muster_workers.reports import numbers, page
 
@@ -29,9 +28,8 @@ STATIC = {
 
 
 def _ran_for(job: JobInfo) -> str:
-    if job.started_at is None:
-        return ""
-    return numbers.short(max(((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds(), 0), "seconds")
+    seconds = seconds_run(job)
+    return "" if seconds is None else numbers.short(max(seconds, 0), "seconds")
 
 
 _templates = Environment(

@@ -3,13 +3,13 @@
 import json
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 from markupsafe import Markup
 
+from muster._status import seconds_run
 from muster.wire.jobs import JobInfo
 from muster_workers.reports import numbers, plot
 from muster_workers.reports.blocks import Block, Text
@@ -46,8 +46,7 @@ _templates.globals |= {"plot": plot, "policy": Markup(POLICY)}
 
 
 def render(job: JobInfo, blocks: Sequence[Block], log: str, redact: Callable[[str], str]) -> bytes:
-    seconds = ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds() if job.started_at else None
-    template = _templates.get_template(NAME)
+    template, seconds = _templates.get_template(NAME), seconds_run(job)
     page = template.render(job=job, seconds=seconds, blocks=blocks, appendix=_appendix(job, log), redact=redact)
     return page.lstrip().encode(errors="replace")
 

@@ -45,7 +45,7 @@ def confusions(confusion: Confusion, name_of: Callable[[int], str]) -> Iterator[
     note = "" if is_whole else f"The {len(classes)} classes of the commonest mistakes. confusion.parquet has all."
     yield Matrix("Confusion matrix", list(map(name_of, classes)), counts, totals, note=note)
     if len(classes) > 3:
-        pairs = confusion.commonest_mistakes()[:_MOST_PAIRS]
+        pairs = confusion.commonest_mistakes(_MOST_PAIRS)
         rows = [(f"{name_of(label)} → {name_of(said)}", count) for label, said, count in pairs]
         yield Bars("Commonest mistakes", rows, ["Label → prediction", "Samples"])
 
