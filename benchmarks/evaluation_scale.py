@@ -3,10 +3,8 @@
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 
-from benchmarks.measuring import megabytes
+from benchmarks.measuring import peaks_of_ranks
 from tests.support.jobs import numbers_table, running, scripted
 from tests.support.service import Service
 
@@ -18,15 +16,8 @@ TARGET_RATIO = 11
 def measure(client, data):
     """Return the seconds for which the job ran, and each rank's peak resident memory in MB."""
     job = running(client.evaluate(**scripted(data, batch_size=32), workers=2))
-    started, peaks = time.perf_counter(), [0, 0]
-    pids = [rank.pid for rank in job.ranks]
-    with ThreadPoolExecutor(1) as waiter:
-        ended = waiter.submit(job.wait)
-        while not wait([ended], 0.02).done:
-            for rank, pid in enumerate(pids):
-                with suppress(OSError, IndexError):  # its process has ended
-                    peaks[rank] = megabytes(pid, "VmHWM")
-    assert ended.result().result.metrics["accuracy"] == 0.9
+    started, peaks = time.perf_counter(), peaks_of_ranks(job)
+    assert job.result.metrics["accuracy"] == 0.9
     return time.perf_counter() - started, peaks
 
 

@@ -7,7 +7,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,11 @@ import torchvision
 from PIL import Image
 
 from benchmarks.measuring import meets, timed
+from benchmarks.quiet_ranks import QuietRanks
 from muster_workers import rank
 from muster_workers.models.pytorch.determinism import deterministically, forbid_tf32
 from muster_workers.profiling.recorder import Recorder
 from tests.support import stand_in
-from tests.support.ranks import Ranks
 
 IS_REAL = torch.cuda.is_available()
 TYPE, RANKS = ("cuda", torch.cuda.device_count()) if IS_REAL else (stand_in.DEVICE_TYPE, 2)
@@ -32,12 +32,6 @@ EVALUATED = [(MODEL, "float32"), (MODEL, "bfloat16"), ("resnet152", "float32")] 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02}
 SHARDS = 8
 THREADS = min(len(os.sched_getaffinity(0)), 16)
-
-
-class QuietRanks(Ranks):
-    def run(self, *arguments, **options):
-        with redirect_stdout(io.StringIO()):
-            return super().run(*arguments, **options)
 
 
 def forming_groups(ranks):

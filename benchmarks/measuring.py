@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support.ports import free_port
@@ -20,6 +22,19 @@ def timed(action, *args, **kwargs):
 def megabytes(pid, field):
     """Return a field of the process's status in MB: `VmRSS` is its resident memory now, and `VmHWM` its peak."""
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
+def peaks_of_ranks(job):
+    """Wait for a running job, and return each rank's peak resident memory in MB."""
+    pids, peaks = [rank.pid for rank in job.ranks], [0] * len(job.ranks)
+    with ThreadPoolExecutor(1) as waiter:
+        ended = waiter.submit(job.wait)
+        while not wait([ended], 0.02).done:
+            for rank, pid in enumerate(pids):
+                with suppress(OSError, IndexError):  # its process has ended
+                    peaks[rank] = megabytes(pid, "VmHWM")
+    ended.result()
+    return peaks
 
 
 def cpu_share(process, seconds=10):

@@ -36,7 +36,7 @@ FROM rdma AS cuda
 # PyPI's torch brings its CUDA libraries, and the node's container runtime brings the driver.
 RUN pip install -c /etc/muster/constraints.txt torch torchvision
 COPY --from=wheel /wheel /wheel
-RUN pip install -c /etc/muster/constraints.txt "$(ls /wheel/*.whl)[server,lm-eval]"
+RUN pip install -c /etc/muster/constraints.txt "$(ls /wheel/*.whl)[server,detection,lm-eval,speech]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000:1000
 
@@ -59,11 +59,11 @@ ARG ROCM_VERSION
 RUN pip install --index-url "https://download.pytorch.org/whl/rocm${ROCM_VERSION:?give it with --build-arg}" \
     $(grep -E '^torch(vision)?==' /etc/muster/constraints.txt)
 COPY --from=wheel /wheel /wheel
-RUN pip install -c /etc/muster/constraints.txt "$(ls /wheel/*.whl)[server,lm-eval]"
+RUN pip install -c /etc/muster/constraints.txt "$(ls /wheel/*.whl)[server,detection,lm-eval,speech]"
 USER 1000:1000
 
 FROM base AS cpu
 RUN pip install -c /etc/muster/constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch torchvision
 COPY --from=wheel /wheel /wheel
-RUN pip install -c /etc/muster/constraints.txt "$(ls /wheel/*.whl)[server,lm-eval]"
+RUN pip install -c /etc/muster/constraints.txt "$(ls /wheel/*.whl)[server,detection,lm-eval,speech]"
 USER 1000:1000

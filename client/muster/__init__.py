@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from muster.wire.kinds.download import DownloadResult
     from muster.wire.kinds.evaluate import Comparison, EvaluateResult
     from muster.wire.kinds.netcheck import NetcheckResult
+    from muster.wire.kinds.predict import PredictResult
     from muster.wire.kinds.run import RunResult
     from muster.wire.samples import ScoredSample
 
@@ -48,6 +49,7 @@ _NAMES_BY_MODULE = {
     "wire.kinds.evaluate": ["Comparison", "EvaluateResult"],
     "wire.jobs": ["Artifact", "Checkpoint", "ErrorCode", "JobError", "JobInfo", "Progress", "Resources", "State"],
     "wire.kinds.netcheck": ["NetcheckResult"],
+    "wire.kinds.predict": ["PredictResult"],
     "wire.kinds.run": ["RunResult"],
     "wire.samples": ["ScoredSample"],
 }
@@ -79,6 +81,7 @@ __all__ = [
     "NetcheckResult",
     "NotFound",
     "OverCap",
+    "PredictResult",
     "Progress",
     "RequestError",
     "Resources",

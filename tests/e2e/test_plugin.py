@@ -77,7 +77,9 @@ def test_the_service_validates_and_describes_it_from_its_spec(service, pairs, pl
     ):
         assert words in problem(service.http.post("/v1/jobs", json={"kind": "evaluate", "params": params | wrong}), 422)
     schemas = service.http.get("/openapi.json").json()["components"]["schemas"]
-    assert schemas["EvaluateParams"]["properties"]["task"]["enum"] == [*installed_tasks(), "minimal-pairs"]
+    for params, left_out in {"EvaluateParams": "feature-extraction", "PredictParams": "lm-eval"}.items():
+        expected = [name for name in installed_tasks() if name != left_out]
+        assert schemas[params]["properties"]["task"]["enum"] == [*expected, "minimal-pairs"]
     assert list(schemas["MinimalPairsArgs"]["properties"]) == ["per_token"]
     environment = os.environ | {"PYTHONPATH": str(plugin_path)}
     text = subprocess.check_output([*MUSTER, "evaluate", "--help"], env=environment, text=True)

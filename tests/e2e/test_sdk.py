@@ -43,7 +43,7 @@ def test_many_async_waits_hold_no_thread_and_can_be_cancelled(service):
             assert (await job.read_table("00000.parquet"))["error_class"].to_pylist() == ["bad_url"]
             [listed] = await client.jobs(label="test=async")
             assert (await listed.refresh()) is listed
-            with pytest.raises(muster.MusterError, match="Only an evaluation"):
+            with pytest.raises(muster.MusterError, match="Only `evaluate` and `predict`"):
                 await listed.predictions()
 
             waits.pop().cancel()

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -62,6 +62,22 @@ def memory(name, index=0):
     import torch
 
     return getattr(torch.accelerator, name)(index)
+
+
+def in_an_executor(device, kind, params, libraries):
+    """Run a job in a process from the fork server, as an actor does. Return the outcome, and whether it forked."""
+    import psutil
+
+    from muster_workers.base.launching import Launcher
+    from muster_workers.executor.handle import Executor
+    from tests.support.ranks import settings_of
+
+    ranks, address = _here.ranks, _here.ranks.fork_server.address
+    job, settings = ranks.assignment(kind, params), settings_of(0, 1, [device], 2, ranks.node_folder / "executor")
+    with closing(Executor(Launcher(address), settings, environment=dict(os.environ), libraries=libraries)) as executor:
+        outcome = executor.run(job, executor.prepare(job, None), sys.executable)
+        process = psutil.Process(executor.pid)
+        return outcome, process.cmdline() == process.parent().cmdline()
 
 
 def _start(store, is_real):

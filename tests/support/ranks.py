@@ -46,10 +46,8 @@ def leave_group():
         _here.runner = None
 
 
-def _start(rank, size, device, threads, folder, model_cache_bytes=0):
-    leave_group()
-    devices = [device.format(rank=rank)] if isinstance(device, str) else device
-    settings = ExecutorSettings(
+def settings_of(rank, size, devices, threads, folder, model_cache_bytes=0):
+    return ExecutorSettings(
         rank=rank,
         size=size,
         devices=devices,
@@ -60,7 +58,12 @@ def _start(rank, size, device, threads, folder, model_cache_bytes=0):
         node_cache=folder / "cache",
         node_cache_bytes=10**9,
     )
-    _here.runner = Runner(settings)
+
+
+def _start(rank, size, device, *settings):
+    leave_group()
+    devices = [device.format(rank=rank)] if isinstance(device, str) else device
+    _here.runner = Runner(settings_of(rank, size, devices, *settings))
 
 
 def _prepare(kind):
@@ -100,6 +103,10 @@ class Ended:
 
     def rows(self, name):
         return pq.read_table(io.BytesIO(self.read(name))).to_pylist()
+
+    def predictions(self):
+        """Return the rows of an evaluation's predictions, or of all the shards that `predict` made."""
+        return [row for name in sorted(self.artifacts) if name.startswith("predictions") for row in self.rows(name)]
 
     def members(self, name="00000.tar"):
         with tarfile.open(fileobj=io.BytesIO(self.read(name))) as tar:
@@ -165,20 +172,7 @@ class Ranks:
 
         With `warm`, rank 0 is the last job's, and has its cached models.
         """
-        request = parse_job({"kind": kind, "params": params})
-        assignment = Assignment(
-            job_id or uuid.uuid4().hex,
-            attempt,
-            kind,
-            request.params.model_dump(mode="json"),
-            self.store,
-            "tester",
-            None if confined_to is None else Confinement(tuple(map(str, confined_to)), (self.store,)),
-            [allow] if allow else [],
-            {source: self._published[source] for source in request.sources()},
-            [retry_of.id] if retry_of else [],
-            code=code_snapshot or CodeSnapshot(),
-        )
+        assignment = self.assignment(kind, params, job_id, attempt, retry_of, allow, confined_to, code_snapshot)
         runs_a_program = KINDS[kind].runs_a_program and self.fork_server
         others = self._started(ranks, device, warm)
         for process in others:
@@ -200,6 +194,24 @@ class Ranks:
             self.store,
             done_by_rank,
             outcome.report,
+        )
+
+    def assignment(
+        self, kind, params, job_id=None, attempt=1, retry_of=None, allow=None, confined_to=None, code_snapshot=None
+    ):
+        request = parse_job({"kind": kind, "params": params})
+        return Assignment(
+            job_id or uuid.uuid4().hex,
+            attempt,
+            kind,
+            request.params.model_dump(mode="json"),
+            self.store,
+            "tester",
+            None if confined_to is None else Confinement(tuple(map(str, confined_to)), (self.store,)),
+            [allow] if allow else [],
+            {source: self._published[source] for source in request.sources()},
+            [retry_of.id] if retry_of else [],
+            code=code_snapshot or CodeSnapshot(),
         )
 
     def call(self, function, *arguments, ranks):

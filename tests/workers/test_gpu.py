@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,11 +15,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from muster.wire.tasks import BUILT_IN_TASKS
-from tests.support.accelerator import Accelerator, memory
+from muster_workers.executor.preloading import ON_DEMAND
+from tests.support.accelerator import Accelerator, in_an_executor, memory
 from tests.support.loading import devices_as_loaded
 from tests.support.models import on_device
+from tests.support.needs import missing
 from tests.support.site import png
 from tests.support.task_examples import ROWS, example_of
+from tests.support.tiny_heads import save_whisper
 from tests.support.tiny_models import save_language_model
 
 pytestmark = pytest.mark.gpu
@@ -59,28 +63,31 @@ def program(name, **kwargs):
 def close_to(value):
     if isinstance(value, list):
         return list(map(close_to, value))
+    if isinstance(value, dict):
+        return {name: close_to(item) for name, item in value.items()}
     return pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value
 
 
-def agrees_with_the_cpu(gpu, params, device, **options):
-    """Evaluate on the CPU and on the device, require the same rows, and return the device's outcome."""
-    on_cpu = gpu.succeed("evaluate", **params).rows("predictions.parquet")
-    ended = gpu.succeed("evaluate", **params, device=device, **options)
-    assert ended.rows("predictions.parquet") == [
-        {name: close_to(value) for name, value in row.items()} for row in on_cpu
-    ]
+def agrees_with_the_cpu(gpu, params, device, kind="evaluate", **options):
+    """Run on the CPU and on the device, require the same rows, and return the device's outcome."""
+    on_cpu = gpu.succeed(kind, **params).predictions()
+    ended = gpu.succeed(kind, **params, device=device, **options)
+    assert ended.predictions() == close_to(on_cpu)
     assert ended.result["provenance"]["device"].startswith(gpu.type)
     return ended
 
 
 @pytest.mark.parametrize("task", BUILT_IN_TASKS)
 def test_every_task_gives_the_cpus_values_and_repeats_itself(gpu, tmp_path, task):
-    params = example_of(BUILT_IN_TASKS[task], tmp_path, CODE)
-    result = agrees_with_the_cpu(gpu, params, gpu.first).result
+    spec = BUILT_IN_TASKS[task]
+    if spec.extra and not all(map(find_spec, spec.extra.modules)):
+        missing(f"the extra {spec.extra.name} is not installed")
+    params, kind = example_of(spec, tmp_path, CODE), spec.kinds[0]
+    result = agrees_with_the_cpu(gpu, params, gpu.first, kind).result
     weights = sum(each.nbytes for each in load_file(tmp_path / "model/model.safetensors").values())
     assert (result["samples"], gpu.call(memory, "memory_allocated") >= weights) == (ROWS, True)
     assert (result["provenance"]["deterministic_algorithms"], result["provenance"]["tf32"]) == (True, False)
-    again = gpu.succeed("evaluate", **params, device=gpu.first).result
+    again = gpu.succeed(kind, **params, device=gpu.first).result
     assert again["predictions_sha256"] == result["predictions_sha256"]
 
 
@@ -101,6 +108,31 @@ def test_a_full_size_model_repeats_itself_and_agrees_with_the_cpu(gpu, tmp_path,
     on_cpu, on_gpu = scores(), scores(device=gpu.first)
     assert on_gpu == scores(device=gpu.first) == pytest.approx(on_cpu, abs=1e-5)
     assert on_gpu != scores(device=gpu.first, dtype="bfloat16") == pytest.approx(on_cpu, abs=0.02)
+
+
+def test_whisper_and_image_features_give_the_cpus_values(gpu, tmp_path):
+    params = example_of(BUILT_IN_TASKS["image-classification"], tmp_path, CODE)
+    agrees_with_the_cpu(
+        gpu, params | {"task": "feature-extraction", "columns": {"input": "input"}}, gpu.first, "predict"
+    )
+    if not all(map(find_spec, (spec := BUILT_IN_TASKS["automatic-speech-recognition"]).extra.modules)):
+        missing(f"the extra {spec.extra.name} is not installed")
+    save_whisper(tmp_path / "whisper")
+    params = example_of(spec, tmp_path / "speech", CODE) | {"model": f"hf:{tmp_path}/whisper", "limit": 4}
+    agrees_with_the_cpu(gpu, params, gpu.first)
+
+
+def test_a_forked_executor_uses_the_device_whatever_was_preloaded(gpu, tmp_path):
+    params = example_of(BUILT_IN_TASKS["text-classification"], tmp_path, CODE)
+    outcome, is_fork = gpu.call(in_an_executor, gpu.first, "evaluate", params, frozenset(ON_DEMAND))
+    expected = gpu.succeed("evaluate", **params, device=gpu.first).result
+    assert (outcome.result["predictions_sha256"], is_fork) == (expected["predictions_sha256"], True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the stand-in has no kernels of its own")
+def test_a_failed_assertion_in_a_kernel_is_not_blamed_on_the_gpu(gpu, images):
+    error, _ = gpu.call(in_an_executor, gpu.first, "evaluate", own("OutOfBounds") | images, frozenset())
+    assert (error.code, "device-side assert" in error.message) == ("user_code", True), error
 
 
 def test_probabilities_are_told_from_logits(gpu, images):

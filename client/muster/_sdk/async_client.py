@@ -179,6 +179,7 @@ class AsyncClient:
     check = _giving_a_job(Client.check)
     download = _giving_a_job(Client.download)
     evaluate = _giving_a_job(Client.evaluate)
+    predict = _giving_a_job(Client.predict)
     netcheck = _giving_a_job(Client.netcheck)
     run = _giving_a_job(Client.run)
     job = _giving_a_job(Client.job)

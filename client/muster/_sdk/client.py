@@ -22,6 +22,7 @@ from muster._sdk.options import (
     DownloadOptions,
     EvaluateOptions,
     NetcheckOptions,
+    PredictOptions,
     RunOptions,
     Source,
 )
@@ -38,6 +39,7 @@ from muster.wire.kinds.check import CheckResult
 from muster.wire.kinds.download import DownloadResult
 from muster.wire.kinds.evaluate import Comparison, EvaluateResult
 from muster.wire.kinds.netcheck import NetcheckResult
+from muster.wire.kinds.predict import PredictResult
 from muster.wire.kinds.run import RunResult
 from muster.wire.redaction import redact
 from muster.wire.requests import refusal
@@ -122,6 +124,10 @@ class Client:
     ) -> Job[EvaluateResult]:
         """Score a model. If `data` is a download job, this one waits for it."""
         return self.submit(from_keywords("evaluate", {"model": model, "task": task, "data": data, **options}))
+
+    def predict(self, model: str, task: str, data: Source, **options: Unpack[PredictOptions]) -> Job[PredictResult]:
+        """Run a model over data without labels. The job can be another's `data`."""
+        return self.submit(from_keywords("predict", {"model": model, "task": task, "data": data, **options}))
 
     def netcheck(self, **options: Unpack[NetcheckOptions]) -> Job[NetcheckResult]:
         """Time and verify collectives on a gang."""

@@ -19,6 +19,7 @@ from muster._sdk.saving import unsaved
 from muster._sdk.transport import Transport
 from muster.errors import FolderConflict, MusterError
 from muster.wire.jobs import Artifact, ArtifactPage, Checkpoint, CheckpointList, JobInfo, RetriedJob
+from muster.wire.kinds.predict import SHARD_NAME
 from muster.wire.redaction import redact
 from muster.wire.samples import PREDICTIONS, SamplePage, ScoredSample
 
@@ -127,11 +128,19 @@ class Job(JobView[R]):
         return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self.read_artifact(name))).read()
 
     def predictions(self) -> "pyarrow.Table":
-        """Read an evaluation's predictions, with a row for each sample in the data's order."""
-        if self.kind != "evaluate":
-            raise MusterError(f"Only an evaluation has predictions, and job {self.id} is of kind {self.kind}")
+        """Read all predictions of `evaluate` or `predict`, with a row for each sample in the data's order."""
+        if self.kind not in ("evaluate", "predict"):
+            raise MusterError(
+                f"Only `evaluate` and `predict` have predictions, and job {self.id} is of kind {self.kind}"
+            )
         self.result  # noqa: B018 (it says why if there are none yet)
-        return self.read_table(PREDICTIONS)
+        if self.kind == "evaluate":
+            return self.read_table(PREDICTIONS)
+        names = sorted(each.name for each in self.artifacts() if SHARD_NAME.fullmatch(each.name))
+        shards = list(map(self.read_table, names))
+        import pyarrow  # `read_table` has said if it is missing.
+
+        return pyarrow.concat_tables(shards)
 
     def samples(
         self, *, wrong: bool = False, search: str | None = None, task: str | None = None, limit: int | None = 100

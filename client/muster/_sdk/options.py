@@ -108,7 +108,7 @@ class DownloadOptions(JobOptions, total=False):
     opt_out_tags: Texts | None
 
 
-class EvaluateOptions(_ModelOptions, _ProfileOptions, total=False):
+class _TaskOptions(_ModelOptions, _ProfileOptions, total=False):
     weights: Source | None
     columns: Mapping[str, str | Sequence[str]] | None
     label_map: Mapping[str, int | str | None] | None
@@ -126,9 +126,17 @@ class EvaluateOptions(_ModelOptions, _ProfileOptions, total=False):
     window: int | None
     stride: int | None
     entrypoint: str | None
-    metrics_entrypoint: str | None
     seed: int | None
+
+
+class EvaluateOptions(_TaskOptions, total=False):
+    metrics_entrypoint: str | None
     resamples: int | None
+
+
+class PredictOptions(_TaskOptions, total=False):
+    keep: Texts | None
+    output: Path | None
 
 
 class NetcheckOptions(JobOptions, total=False):

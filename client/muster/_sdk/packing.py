@@ -11,12 +11,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from muster.errors import MusterError
 from muster.wire import limits
 from muster.wire.uris import inner_path
 
+_CLIPS = PurePosixPath("clips")  # Common Voice's tables name their files from this folder.
 _JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
@@ -38,11 +39,11 @@ def files_named_in(table: Path, suffixes: tuple[str, ...], encoding: str | None 
 
     They must lie under the table's folder, since a stranger's table must not send other files away.
     """
-    found = {}
+    found: dict[str, Path] = {}
     for cell in _possible_cells(table, encoding):
         path = inner_path(cell.strip())
-        if path and path.name.lower().endswith(suffixes) and os.path.isfile(table.parent / path):  # noqa: PTH113
-            found[str(path)] = table.parent / path
+        places = (path, _CLIPS / path) if path and path.name.lower().endswith(suffixes) else ()
+        found |= {str(each): table.parent / each for each in places if os.path.isfile(table.parent / each)}  # noqa: PTH113
     return found
 
 

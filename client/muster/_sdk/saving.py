@@ -8,16 +8,20 @@ from pathlib import Path
 
 from muster.errors import CorruptArtifact, FolderConflict
 from muster.wire.jobs import Artifact, JobInfo
+from muster.wire.kinds.predict import SHARDS_FOLDER
 
 OF_EVERY_JOB = ("logs.txt", "report.html", "result.json")
 
-_OF_A_DATASET = re.compile(r"\d{5,}(\.tar|\.parquet|_stats\.json)|dataset\.json|files(/.*)?")
+_DATASET_NAMES = {
+    "download": re.compile(r"\d{5,}(\.tar|\.parquet|_stats\.json)|dataset\.json|files(/.*)?"),
+    "predict": re.compile(rf"{SHARDS_FOLDER}(/.*)?"),
+}
 
 
-def check_is_free(folder: Path, *, for_dataset: bool) -> None:
-    """Raise `FolderConflict` if the folder could not take the artifacts of a job that is yet to be submitted."""
+def check_is_free(folder: Path, *, dataset_of: str | None) -> None:
+    """Raise `FolderConflict` if the folder could not take a new job's artifacts, and the dataset of such a kind."""
     taken = next((name for name in OF_EVERY_JOB if os.path.lexists(folder / name)), None)
-    if taken := taken or (next(_dataset_files(folder), None) if for_dataset else None):
+    if taken := taken or next(_dataset_files(folder, dataset_of), None):
         raise FolderConflict(
             f"{folder} already holds {taken}, and the job's artifacts would replace it or be mixed with it",
             "No job was submitted; give --save a new or empty folder",
@@ -34,9 +38,9 @@ def unsaved(job: JobInfo, folder: Path, wanted: Sequence[Artifact], every: Colle
     for artifact in wanted:
         if Path(artifact.name).is_absolute() or ".." in Path(artifact.name).parts:
             raise CorruptArtifact(f"The artifact name {artifact.name!r} leads out of {folder}")
-    if job.kind == "download" and any(_OF_A_DATASET.fullmatch(artifact.name) for artifact in wanted):
+    if job.kind in _DATASET_NAMES and any(_DATASET_NAMES[job.kind].fullmatch(artifact.name) for artifact in wanted):
         by_name, names = {artifact.name: artifact for artifact in every}, {artifact.name for artifact in wanted}
-        for name in _dataset_files(folder):
+        for name in _dataset_files(folder, job.kind):
             if name not in names and not (name in by_name and _holds(folder / name, by_name[name])):
                 raise conflict(f"{folder} holds {name}, which is not from job {job.id} and would pass for a part of it")
     for parent in {folder / parent for artifact in wanted for parent in Path(artifact.name).parents}:
@@ -51,10 +55,10 @@ def unsaved(job: JobInfo, folder: Path, wanted: Sequence[Artifact], every: Colle
     return lacking
 
 
-def _dataset_files(folder: Path) -> Iterator[str]:
-    """Yield the names of the folder's files that a reader would take for parts of a downloaded dataset."""
+def _dataset_files(folder: Path, kind: str | None) -> Iterator[str]:
+    """Yield the names of the folder's files that a reader would take for parts of that kind's dataset."""
     for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if _OF_A_DATASET.fullmatch(entry.name):
+        if kind in _DATASET_NAMES and _DATASET_NAMES[kind].fullmatch(entry.name):
             for path in entry.rglob("*") if entry.is_dir() else [entry]:
                 if not (path.is_dir() or path.name.startswith(".")):
                     yield path.relative_to(folder).as_posix()

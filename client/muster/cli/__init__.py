@@ -9,7 +9,22 @@ from typing import Annotated
 
 import typer
 
-from muster.cli import access, analyze, check, download, evaluate, jobs, netcheck, run, samples, serve, submit, uploads
+from muster.cli import (
+    access,
+    analyze,
+    check,
+    download,
+    evaluate,
+    jobs,
+    netcheck,
+    predict,
+    run,
+    samples,
+    serve,
+    submit,
+    uploads,
+)
+from muster.cli.task_options import TaskCommand
 from muster.errors import JobFailed, MusterError
 from muster.wire.redaction import redact
 
@@ -55,6 +70,7 @@ for command in (
     check.check,
     download.download,
     evaluate.evaluate,
+    predict.predict,
     run.run,
     netcheck.netcheck,
     submit.retry,
@@ -70,7 +86,7 @@ for command in (
     jobs.cluster,
     access.whoami,
 ):
-    app.command(cls=evaluate.EvaluateCommand if command is evaluate.evaluate else None)(command)
+    app.command(cls=TaskCommand if command in (evaluate.evaluate, predict.predict) else None)(command)
 app.command("open")(access.open_page)
 for name, group in {"uploads": uploads.uploads, "token": access.token, "caps": access.caps}.items():
     app.add_typer(group, name=name)

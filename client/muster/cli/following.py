@@ -35,7 +35,7 @@ def check_folders(requests: Sequence[dict[str, Any]], options: CommandOptions) -
         if options.save and (folder := _folder_by_name(options.save, name, names)):
             params = request.get("params")
             has_output = isinstance(params, dict) and params.get("output")
-            check_is_free(folder, for_dataset=request.get("kind") == "download" and not has_output)
+            check_is_free(folder, dataset_of=None if has_output else str(request.get("kind")))
 
 
 def follow(start: Callable[[muster.Client], Iterator[tuple[int, Job[Any]]]], options: CommandOptions) -> None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from typer import BadParameter
 
@@ -24,6 +24,7 @@ from muster.cli.options import (
 )
 
 Keywords = dict[str, Any]
+T = TypeVar("T")
 
 
 def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
@@ -56,11 +57,28 @@ def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
         run_jobs([from_keywords(declared.__name__, keywords)], CommandOptions(local, save, detach, as_json))
 
     *common, _ = inspect.signature(command).parameters.values()
-    signature = inspect.Signature([*own.values(), *common])
-    wraps(declared)(command)
-    command.__annotations__ = {each.name: each.annotation for each in signature.parameters.values()}
-    command.__signature__ = signature  # type: ignore[attr-defined]
-    return command
+    return _declaring(wraps(declared)(command), [*own.values(), *common])
+
+
+def with_options_of(shared: Callable[..., Keywords]) -> Callable[[Callable[..., Keywords]], Callable[..., Keywords]]:
+    """Give a function the options of `shared` too. Its first parameter gets what `shared` returns for them."""
+    theirs = inspect.signature(shared).parameters
+
+    def decorate(declared: Callable[..., Keywords]) -> Callable[..., Keywords]:
+        @wraps(declared)
+        def both(**options: Any) -> Keywords:
+            return declared(shared(**{name: options.pop(name) for name in theirs}), **options)
+
+        _, *own = inspect.signature(declared).parameters.values()
+        return _declaring(both, [*theirs.values(), *own])
+
+    return decorate
+
+
+def _declaring(function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return function
 
 
 def _with_field(fields: Any, path: list[str], value: Any, whole: str) -> Keywords:

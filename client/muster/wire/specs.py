@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from muster.wire.base import Params, Request, Result
 
 if TYPE_CHECKING:
-    from muster.wire.kinds.evaluate import EvaluateParams
+    from muster.wire.task_params import TaskParams
 
 Examples = Mapping[str, Mapping[str, Any]]
 """Valid `params` for the OpenAPI document, each under a summary."""
@@ -41,13 +41,19 @@ class Capability(Enum):
     CLASSIFY_TEXTS = auto()
     LOG_LIKELIHOOD = auto()
     GENERATE = auto()
+    EMBED_TEXTS = auto()
+    EMBED_IMAGES = auto()
+    EXTRACT_ANSWERS = auto()
+    CLASSIFY_TOKENS = auto()
+    DETECT_OBJECTS = auto()
+    TRANSCRIBE = auto()
     TORCH_MODULE = auto()
 
 
 class Role(NamedTuple):
     """What one of the data's columns is to a task."""
 
-    holds: Literal["text", "image", "class", "choices", "any"]
+    holds: Literal["text", "image", "text or image", "audio", "class", "choices", "any"]
     """A `class` is a name or a number, read as text. With `any`, lists and records stay as they are."""
     names: tuple[str, ...] = ()
     """The column's usual names, in lower case, by which it is found unless `columns` names it."""
@@ -61,6 +67,14 @@ class MetricSpec(NamedTuple):
     """Whether it runs from 0 to 1. The report draws such metrics on one axis."""
     optional: bool = False
     """Whether some results lack it, as `roc_auc` needs exactly two classes."""
+
+
+class Extra(NamedTuple):
+    """One of the package's optional sets of libraries."""
+
+    name: str
+    modules: tuple[str, ...]
+    """By these a rank knows whether it is installed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,20 +93,23 @@ class TaskSpec:
     args: type[Request] | None = Request
     """The model of its `task_args`, or None if it takes any."""
     params: Collection[str] = ()
-    """Those of `evaluate`'s `TASK_PARAMS` that it reads."""
+    """Those of `TASK_PARAMS` that it reads."""
     required_params: Collection[str] = ()
     file_suffixes: tuple[str, ...] = ()
     """The endings of the files that its tables may name. The SDK uploads those with the table."""
+    kinds: tuple[str, ...] = ("evaluate", "predict")
+    """Those that can run it. Its examples are of the first."""
+    extra: Extra | None = None
     reads_data: bool = True
     """Whether its samples come from the param `data`."""
     runs_user_code: bool = False
     may_take_code: bool = False
     """Whether it has a use for the param `code` besides the model's."""
-    check_params: Callable[["EvaluateParams"], None] = lambda _: None
+    check_params: Callable[["TaskParams"], None] = lambda _: None
     """Raises `ValueError` if params that are each valid do not fit together."""
     named_in_args: Mapping[str, Literal["data", "model"]] = field(default_factory=dict)
     """The dotted paths within `task_args` that name data or a model. A `*` stands for any key."""
-    why_it_runs_code: Callable[["EvaluateParams"], str] = lambda _: ""
+    why_it_runs_code: Callable[["TaskParams"], str] = lambda _: ""
     """Returns what, in one job's params, makes the task run code, such as "`pass@1` runs the model's output"."""
     examples: Examples = field(default_factory=dict)
     """They need not name the `task`."""

@@ -26,9 +26,12 @@ IMAGE_SUFFIXES = (
     ".jp2",
 )
 
+AUDIO_SUFFIXES = (".aac", ".aif", ".aiff", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wav")
+
 SAMPLE_SUFFIXES = (
     *IMAGE_SUFFIXES,
-    *(".aac", ".aif", ".aiff", ".flac", ".m4a", ".mid", ".midi", ".mp3", ".ogg", ".opus", ".sph", ".wav"),
+    *AUDIO_SUFFIXES,
+    *(".mid", ".midi"),
     *(".avi", ".mkv", ".mov", ".mp4", ".mpg", ".webm"),
     *(".dcm", ".h5", ".mat", ".nii", ".nii.gz", ".npy", ".npz", ".ply", ".pt", ".safetensors"),
     *(".json", ".pdf", ".txt", ".xml"),
@@ -146,6 +149,13 @@ def _checked_data_uri(uri: str) -> str:
     return uri
 
 
+def _checked_output(uri: str) -> str:
+    if scheme_of(uri) not in ("", "file", "s3"):
+        raise ValueError("must be a folder on the cluster, or s3://BUCKET/PREFIX")
+    return uri
+
+
 Uri = Annotated[str, Field(min_length=1, max_length=limits.URL_CHARACTERS), AfterValidator(checked_uri)]
 DataUri = Annotated[str, Field(min_length=1, max_length=limits.URL_CHARACTERS), AfterValidator(_checked_data_uri)]
 """A `Uri`, or a dataset on the hub."""
+OutputUri = Annotated[Uri, AfterValidator(_checked_output)]

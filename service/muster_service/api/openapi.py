@@ -10,10 +10,11 @@ from pydantic.json_schema import models_json_schema
 
 from muster.wire.access import CapsRequest, TokenRequest
 from muster.wire.base import Request
-from muster.wire.kinds import KINDS, evaluate
+from muster.wire.kinds import KINDS
 from muster.wire.problems import Problem
 from muster.wire.requests import REQUEST_TYPES, RetryRequest
 from muster.wire.specs import TaskSpec
+from muster.wire.task_params import TaskParams
 from muster.wire.tasks import installed_tasks
 from muster.wire.uploads import UploadRequest
 
@@ -38,7 +39,7 @@ def _job_examples() -> dict[str, Any]:
         for summary, params in kind.examples.items()
     }
     return of_kinds | {
-        summary: {"kind": evaluate.SPEC.name, "params": {"task": task.name, **params}}
+        summary: {"kind": task.kinds[0], "params": {"task": task.name, **params}}
         for task in installed_tasks().values()
         for summary, params in task.examples.items()
     }
@@ -78,10 +79,12 @@ def document(app: FastAPI) -> dict[str, Any]:
         job = definitions.pop(references[model, "validation"]["$ref"].rpartition("/")[2])
         job["properties"]["kind"] = {"const": kind}
         definitions[f"{kind.title()}Job"] = job | {"title": f"{kind.title()}Job"}
-    definitions[evaluate.EvaluateParams.__name__]["properties"]["task"] |= {
-        "enum": list(installed_tasks()),
-        "description": "\n".join(_task_line(task, references) for task in installed_tasks().values()),
-    }
+    for spec in (each for each in KINDS.values() if issubclass(each.params, TaskParams)):
+        tasks = [task for task in installed_tasks().values() if spec.name in task.kinds]
+        definitions[spec.params.__name__]["properties"]["task"] |= {
+            "enum": [task.name for task in tasks],
+            "description": "\n".join(_task_line(task, references) for task in tasks),
+        }
     described["components"]["schemas"] |= definitions
     described["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     for path, operations in described["paths"].items():

@@ -17,6 +17,10 @@ def test_every_text_stays_text_and_loses_its_secrets():
         blocks.Lines(text, {text: [(1, 1)], "other": [(2, 0)]}, "count", "count"),
         blocks.Curves(text, {text: [(1, 1)]}),
         blocks.Pictures(text, [blocks.Picture(b"", [text])]),
+        blocks.Passages(
+            text, [blocks.Passage(text, {text: [blocks.Phrase(text), blocks.Phrase(text, "right", text)]})]
+        ),
+        blocks.Alignments(text, [(text, [(text, text), (text, ""), ("", text)])]),
         blocks.Samples(text, [sample], 1, 0),
         blocks.Drawing(text, HOSTILE.encode()),
         blocks.Text(text, text),

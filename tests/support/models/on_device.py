@@ -68,6 +68,11 @@ class Probable(Ramp):
         return super().forward(images).softmax(dim=1)
 
 
+class OutOfBounds(Ramp):
+    def forward(self, images):
+        return super().forward(images)[:, torch.tensor([0, 2], device=images.device)]
+
+
 class Heavy(Ramp):
     def __init__(self, megabytes, floats_for_each_image=1):
         super().__init__()

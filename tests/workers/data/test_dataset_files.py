@@ -22,6 +22,8 @@ from muster_workers.base.meter import Meter
 from muster_workers.data.archives import unzip
 from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable
 from muster_workers.data.datasets import Dataset
+from muster_workers.data.formats import conll
+from muster_workers.data.formats.delimited import Column
 from muster_workers.data.formats.registry import TABLE_SUFFIXES
 from muster_workers.data.formats.webdataset import index_shard
 from muster_workers.data.inputs import Inputs
@@ -33,14 +35,14 @@ from muster_workers.data.text import LONGEST_CELL, decoded
 class Read:
     """Writes the files, and reads all columns of all samples. A file that is given no content holds its own name."""
 
-    def __init__(self, folder, files, at="", of_images=True, document=None, **options):
+    def __init__(self, folder, files, at="", of_images=True, document=None, needed=(), **options):
         for name in files:
             content = files[name] if isinstance(files, dict) and files[name] is not None else name
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         inputs = Inputs(Assignment("job", 1, "evaluate", {}, "", "", None), None, Meter(), None)
         self.dataset = Dataset(inputs, str(folder / at), of_images=of_images, **options)
-        self.sources = list(self.dataset.sources([], partial(index_shard, inputs), document=document))
+        self.sources = list(self.dataset.sources(needed, partial(index_shard, inputs), document=document))
         self.rows = []
         with closing(CellReader(inputs)) as reader:
             for source in self.sources:
@@ -362,6 +364,7 @@ THREE_ROWS = {
     ".arrow": {"t.arrow": arrow(BULKY)},
     ".arrows": {"t.arrows": arrow(BULKY)},
     ".feather": {"t.feather": arrow(BULKY, pa.ipc.new_file)},
+    **{suffix: {f"t{suffix}": "a O\nb O\n\nc O\n\nd O"} for suffix in conll.FORMAT.suffixes},
     "plain text": {"book.txt": "a\n\nb\nc"},
     "shard": {"0.tar": tar(*((f"{key}.png", image) for key, image in enumerate(BULKY["image"])))},
     "class folders": dict.fromkeys(["cat/1.png", "cat/2.png", "dog/3.png"], b"a" * 9000),
@@ -372,7 +375,8 @@ THREE_ROWS = {
 
 @pytest.mark.parametrize("format", sorted({*TABLE_SUFFIXES, *THREE_ROWS}))
 def test_access_by_number_equals_reading_in_order(tmp_path, format):
-    [source] = Read(tmp_path / "data", THREE_ROWS[format], document="line").sources
+    needed = [Column("columns.input", None, ("tokens",))] * (format in conll.FORMAT.suffixes)
+    [source] = Read(tmp_path / "data", THREE_ROWS[format], document="line", needed=needed).sources
     positions = range(len(source.columns))
     in_order, indexed = list(source.records(positions)), source.indexed(positions, tmp_path / "index")
     indexed = pickle.loads(pickle.dumps(indexed))  # as a DataLoader's spawned worker gets it

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from muster_workers.models.capabilities import Part
 from muster_workers.models.hf.text import by_length
 from muster_workers.models.pytorch import onednn
-from muster_workers.models.pytorch.classifier import Encoded
+from muster_workers.models.pytorch.encoder import Encoded
 from muster_workers.models.pytorch.likelihood import rolling
 
 

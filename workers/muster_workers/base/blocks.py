@@ -96,6 +96,39 @@ class Picture(NamedTuple):
 @dataclass
 class Pictures(Block):
     pictures: Sequence[Picture]
+    are_large: bool = False
+
+
+Mark = Literal["", "right", "wrong", "missed"]
+
+
+class Phrase(NamedTuple):
+    """Some words of a text."""
+
+    text: str
+    mark: Mark = ""
+    tag: str = ""
+    """What stands after them in small letters, such as an entity's type."""
+
+
+class Passage(NamedTuple):
+    heading: str
+    lines: Mapping[str, Sequence[Phrase]]
+    """By what each shows, such as the label or the prediction."""
+
+
+@dataclass
+class Passages(Block):
+    """Texts with marked words."""
+
+    passages: Sequence[Passage]
+
+
+@dataclass
+class Alignments(Block):
+    """Under each heading, pairs of a right word and the word that was given for it. Either may be empty."""
+
+    alignments: Sequence[tuple[str, Sequence[tuple[str, str]]]]
 
 
 @dataclass

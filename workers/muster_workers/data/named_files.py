@@ -5,6 +5,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+import pyarrow as pa
+
 from muster.wire.uris import local_path
 from muster_workers.data.cell_refs import CellRef
 from muster_workers.data.records import Record, Source
@@ -62,6 +64,9 @@ class _FilteredSource(Source):
         for record, paths in zip(self._table.records(positions), self._table.small_cells(self._positions), strict=True):
             if not any(uri in self._files for uri in _uris_in(paths, self._table)):
                 yield record
+
+    def type_of(self, position: int) -> pa.DataType:
+        return self._table.type_of(position)
 
     def class_names(self, column: str) -> list[str] | None:
         return self._table.class_names(column)

@@ -3,7 +3,7 @@
 import pickle
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +93,18 @@ class Source(ABC):
     def class_names(self, column: str) -> list[str] | None:
         """Return the names of the classes that this column's numbers stand for, if the file gives them."""
         return None
+
+
+class ListedRows(Source):
+    """Rows that are all in memory, each under its name."""
+
+    def __init__(self, rows: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+        self._rows = rows
+        self.columns = list({column: None for _, row in rows for column in row})
+
+    def records(self, positions: Sequence[int]) -> Iterator[Record]:
+        wanted = [self.columns[position] for position in positions]
+        return (Record(name, list(map(row.get, wanted))) for name, row in self._rows)
 
 
 def unnamed(arrays: list[pa.Array]) -> pa.Table:

@@ -9,6 +9,7 @@ _INDEX = re.compile(r"\+?(\d{1,9})([.,]0*)?")  # a spreadsheet may write 1 as 1.
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,9})([.,]0*)?")
 # As Hugging Face's datasets, torch, pandas, R, spreadsheets, SQL dumps, Weka and SNLI write "no label".
 _NO_LABEL = re.compile(r"(?i)-1(00)?([.,]0*)?|nan|#?n/?a|<na>|null|none|\\N|\?|-|")
+_NAMELESS = re.compile(r"LABEL_\d+")
 
 LabelMap = Mapping[str, int | str | None]
 
@@ -26,6 +27,11 @@ def is_unlabelled(label: str, label_map: LabelMap, classes: Sequence[str] | None
     return bool(_NO_LABEL.fullmatch(label)) and plain_label(label) not in map(
         plain_label, (*label_map, *(classes or ()))
     )
+
+
+def are_named(classes: Sequence[str] | None) -> bool:
+    """Return whether a model's classes have names of their own, and not the ones that transformers makes up."""
+    return not all(map(_NAMELESS.fullmatch, classes or ()))
 
 
 def as_index(label: str) -> int | None:

@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
 from muster.wire.base import Document, added_field
-from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.redaction import redact_uri
+from muster.wire.task_params import TaskParams
 from muster_workers.base.failures import BadInput
 from muster_workers.data.cell_refs import CellRef, file_ref
-from muster_workers.data.formats.delimited import Column, plain_name
+from muster_workers.data.formats.delimited import Column, DelimitedSource, plain_name
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.records import Source
 from muster_workers.data.schemes.registry import beside
+from muster_workers.interfaces.kept_columns import KeptColumns
 from muster_workers.interfaces.samples import Sample
 from muster_workers.interfaces.text_check import TextCheck
 
@@ -44,19 +45,32 @@ class Contents(BaseModel):
     missing_from_source: int = 0
     pinned: dict[str, Any] = added_field({})
     """Any other JSON that a task must see the same on every rank and in every attempt, such as its shots."""
+    kept_schema: str = added_field("")
+    """The types of the columns in `keep`."""
+
+    def class_name(self, number: int) -> str:
+        """Return the name that the data gives a class number, or else the number as text."""
+        names = self.data_classes or ()
+        return names[number] if 0 <= number < len(names) else str(number)
 
 
 class SampleLister:
     """Finds the columns for the roles in a task's spec, and makes a sample of each row. Few tasks need a subclass."""
 
-    def __init__(self, params: EvaluateParams, inputs: Inputs) -> None:
+    has_own_units: ClassVar[bool] = False
+    """Whether `own_units` lists its samples, since they are not the rows of `data`."""
+
+    def __init__(self, params: TaskParams, inputs: Inputs) -> None:
         self.params = params
-        self.roles = params.task_spec.roles
+        self.roles = params.roles
         self.inputs = inputs
         self.contents = Contents()
         self.columns_read: dict[str, list[str]] = {}
         """Their names, by role."""
         self.warnings: list[str] = []
+        self.data_revision: str | None = None
+        """The commit that `own_units` read, if the data is on the hub."""
+        self._kept = KeptColumns(params.kept_columns)
         self._labels: dict[str, None] = {}
         self._text_checks: dict[str, TextCheck] = {}
         self._has_rows = False
@@ -70,7 +84,7 @@ class SampleLister:
         """Raise `BadInput` before any data is read, for a mistake that the API could not see."""
 
     def own_units(self, rank: "RankContext") -> Iterator[list[list[Sample]]]:
-        """Yield runs of consecutive samples, each cut into units. It lists the samples of a task without `data`."""
+        """Yield runs of consecutive samples, each cut into units."""
         raise NotImplementedError
 
     def header(self) -> list[Column]:
@@ -78,7 +92,7 @@ class SampleLister:
         return [self.column(name) for name, role in self.roles.items() if not role.optional and role.holds != "choices"]
 
     def column(self, role: str) -> Column:
-        return Column(f"columns.{role}", getattr(self.params.columns, role), self.roles[role].names)
+        return Column(f"columns.{role}", getattr(self.params.columns, role), self.params.task_spec.roles[role].names)
 
     def find_columns(self, source: Source) -> dict[str, int]:
         """Return the position of each role's column. The input comes last, since it may be whatever is left."""
@@ -86,7 +100,8 @@ class SampleLister:
         for role in sorted(self.roles.keys() - {"input"}, key=lambda role: (role != "label", role)):
             if getattr(self.params.columns, role) or not self.roles[role].optional:
                 found |= self.find_column(role, source)
-        free = ["" if position in found.values() else name for position, name in enumerate(source.columns)]
+        taken = [*found.values(), *self._unread_labels(source)]
+        free = ["" if position in taken else name for position, name in enumerate(source.columns)]
         if "input" in self.roles:
             is_named = self.params.columns.input is not None
             found |= self.find_column("input", source) if is_named else self.guess_input(free, source)
@@ -100,11 +115,13 @@ class SampleLister:
 
     def guess_input(self, free: Sequence[str], source: Source) -> dict[str, int]:
         """Return the input's position. In `free`, the names of the columns that have a role already are blank."""
-        of_images = self.roles["input"].holds == "image"
-        if source.file_column in free and (of_images or source.file_column != "image"):
+        of_files = self.roles["input"].holds != "text"
+        if source.file_column in free and (of_files or source.file_column != "image"):
             return {"input": free.index(source.file_column)}
         left = [position for position, name in enumerate(free) if name]
-        if len(left) == 1 and (of_images or not _is_named_like_an_id(free[left[0]])):
+        # Without a column of labels, nothing shows that the first line of a lone column is a header.
+        may_be_a_sample = not self.params.has_labels and len(free) == 1 and isinstance(source, DelimitedSource)
+        if len(left) == 1 and not may_be_a_sample and (of_files or not _is_named_like_an_id(free[left[0]])):
             return {"input": left[0]}
         return self.input_by_name(free, source)
 
@@ -116,13 +133,16 @@ class SampleLister:
         """Yield one file's samples, numbered from `first`, and with `prefix` before their names."""
         positions = self.find_columns(source)
         self.describe(source, positions)
-        for number, record in enumerate(source.records(list(positions.values())), first):
+        kept = self._kept.positions_in(source)
+        for number, record in enumerate(source.records([*positions.values(), *kept]), first):
             if record.fault:
                 raise BadInput(record.fault)
-            cells = dict(zip(positions, record.cells, strict=True))
+            cells = dict(zip(positions, record.cells, strict=False))
             sample, self._has_rows = self.sample_of(number, prefix + record.name, cells, source), True
             for role, check in self._text_checks.items():
                 check.note(sample.cells.get(role))
+            if self.params.kept_columns:
+                sample = sample._replace(kept=self._kept.of_row(prefix + record.name, record.cells[len(positions) :]))
             yield sample
 
     def describe(self, source: Source, positions: Mapping[str, int]) -> None:
@@ -150,7 +170,7 @@ class SampleLister:
         if "label" in self.roles and self.roles["label"].holds == "class":
             label = _class_label(label, name, source)
         for key, cell in cells.items():
-            if key in self.roles and self.roles[key].holds == "image" and (path := _path_in(cell)):
+            if key in self.roles and self.roles[key].holds in ("image", "audio") and (path := _path_in(cell)):
                 name, cells[key] = f"{name} ({redact_uri(path)})", file_ref(beside(source.uri, path))
         return Sample(number, name, label, cells)
 
@@ -167,8 +187,14 @@ class SampleLister:
 
     def conclude(self) -> list[str]:
         """Complete `contents` once all samples have been noted, and return the warnings about the data."""
-        self.contents.labels = list(self._labels)
+        self.contents.labels, self.contents.kept_schema = list(self._labels), self._kept.serialized_schema()
         return [*(warning for check in self._text_checks.values() for warning in check.conclude()), *self.warnings]
+
+    def _unread_labels(self, source: Source) -> list[int]:
+        """Return where a job without labels would find them, so that it guesses its input as an evaluation does."""
+        if self.params.has_labels or "label" not in self.params.task_spec.roles:
+            return []
+        return self.column("label").matches(source.columns)
 
     def _text_check(self, role: str, column: str, source: Source) -> TextCheck:
         is_named = getattr(self.params.columns, role) is not None

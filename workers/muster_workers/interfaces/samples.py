@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -27,6 +28,8 @@ class Sample(NamedTuple):
     cells: dict[str, Any]
     """The other columns, by role."""
     part: Part = WHOLE
+    kept: Mapping[str, Any] = {}
+    """The columns that are only copied into the predictions, by name. A `CellRef` stays one."""
 
 
 def content_hash(label: Any, cells: dict[str, Any]) -> int:

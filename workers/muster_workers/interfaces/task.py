@@ -1,7 +1,8 @@
 """What a task implements. Its work is cut as samples, predict, score, summarize.
 
 `Task.lister` lists the samples without a model. `prepare` and `predict` run the model and see no label. `score` sets
-the predictions beside the labels, and `summarize` adds to the result once all samples are scored.
+the predictions beside the labels, and `summarize` adds to the result once all samples are scored. The kind `predict`
+calls `outputs` in place of those two.
 """
 
 import json
@@ -10,9 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
-from muster.wire.kinds.evaluate import EvaluateParams
+from muster.wire.specs import Capability
+from muster.wire.task_params import TaskParams
 from muster_workers.base.blocks import Block
 from muster_workers.interfaces.labels import unlabelled
 from muster_workers.interfaces.listing import Contents, SampleLister
@@ -32,6 +35,10 @@ M = TypeVar("M", bound=Model)
 Columns = Mapping[str, Any]
 """Columns of `predictions.parquet` by name, each a list or an array with a value for each sample of a batch."""
 
+TRUNCATED = "#truncated"
+"""A column of `Task.outputs` that is counted for the result, and not stored."""
+
+_WORST_SHOWN = 12
 _ROWS_HASHED_AT_ONCE = 2**14
 
 
@@ -61,6 +68,14 @@ class Scores(NamedTuple):
     predictions: PredictionsFile
     """Reads whole rows, with the columns that the table lacks."""
 
+    def worst(self, badness: Any) -> list[int]:
+        """Return the rows for a report to show: those whose badness is highest, and above 0."""
+        values = np.asarray(badness, float)
+        return [int(row) for row in np.argsort(-values, kind="stable")[:_WORST_SHOWN] if values[row] > 0]
+
+    def row(self, row: int) -> dict[str, Any]:
+        return dict(self.table.slice(row, 1).to_pylist()[0])
+
 
 @dataclass
 class Summary:
@@ -72,8 +87,6 @@ class Summary:
     """How many texts were cut to the model's length."""
     estimates: dict[str, Estimate] = field(default_factory=dict)
     """Metrics that do not follow from the predictions' columns, and so cannot be compared."""
-    preprocessing: dict[str, Any] | None = None
-    prompting: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
     """Of the libraries that the task's scores depend on."""
     fields: dict[str, Any] = field(default_factory=dict)
@@ -82,7 +95,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class TaskContext:
-    params: EvaluateParams
+    params: TaskParams
     contents: Contents
     classes: list[str] | None
     """The names that the param `classes` gives."""
@@ -102,12 +115,19 @@ class Task(ABC, Generic[M]):
     lister: ClassVar[type[SampleLister]] = SampleLister
     prepares_slowly: ClassVar[bool] = False
     """Whether `prepare` is worth other threads, as decoding an image is."""
+    counts: ClassVar[str] = "samples"
+    """What the job's progress calls its samples."""
 
     def __init__(self, model: M, context: TaskContext) -> None:
         self.model = model
         self.context = context
         self.params = context.params
         self.args = context.params.parsed_task_args()
+
+    @classmethod
+    def for_data(cls, params: TaskParams, contents: Contents) -> "tuple[type[Task[Any]], Capability]":
+        """Return the class that does the job and what it needs of its model, where those depend on the data."""
+        return cls, params.task_spec.capability
 
     @classmethod
     def model_options(cls, args: Any) -> dict[str, Any]:
@@ -126,6 +146,18 @@ class Task(ABC, Generic[M]):
     @abstractmethod
     def predict(self, samples: Iterable[Prepared]) -> Iterator[Predicted | Unanswered]:
         """Run the model on one unit's samples, and yield each once, in batches of any size and order."""
+
+    def outputs(self, predicted: Predicted) -> Columns:
+        """Return the batch's columns for the kind `predict`. Their types must not depend on the batch."""
+        return predicted.columns
+
+    def preprocessing(self) -> dict[str, Any] | None:
+        """Return what `provenance.preprocessing` says."""
+        return None
+
+    def prompting(self) -> dict[str, Any]:
+        """Return what `provenance.prompting` says. It is asked last."""
+        return {}
 
     def read_label(self, sample: Sample) -> Any:
         """Return the label as `score` wants it. Raise `Unreadable` to have the sample skipped."""
@@ -171,6 +203,20 @@ class Task(ABC, Generic[M]):
     def carry_over(self, samples: Iterable[Sample], rows: pa.Table) -> pa.Table | None:
         """Return rows of scoring version 1 in today's form, if today's method is known to give the same."""
         return None
+
+
+class ReducingTask(Task[M]):
+    """A task whose predictions follow from all units together, as a query's ranking does from all documents."""
+
+    @abstractmethod
+    def reduce(self) -> pa.Table:
+        """Return the predictions with `OWN_COLUMNS`, from the artifacts that the units saved. It runs on rank 0."""
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> dict[str, Any]:
+    """Return the rows as columns of these types. Keys that the schema lacks are left out."""
+    table = pa.Table.from_pylist(list(rows), schema)
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 def as_64_bits(table: pa.Table, *names: str) -> Iterator[bytes]:

@@ -93,6 +93,20 @@ class TaskMetrics:
         return Answer(None, str(row[verdict]))
 
 
+class TextMetrics(TaskMetrics):
+    """Shows a sample by its `label` and its `prediction`, each a text or a list of texts."""
+
+    def answer_columns(self, schema: pa.Schema) -> list[str]:
+        return [name for name in ("label", "prediction") if name in schema.names]
+
+    def answer(self, row: dict[str, Any], verdict: str) -> Answer:
+        return Answer(_shown(row["label"]) if "label" in row else None, _shown(row["prediction"]))
+
+
+def _shown(texts: str | list[str | None] | None) -> str:
+    return " | ".join(each or "" for each in (texts if isinstance(texts, list) else [texts]))[:200]
+
+
 def metrics_for(spec: TaskSpec) -> TaskMetrics:
     implementation: type[TaskMetrics] = resolve_name(spec.metrics_implementation)
     return implementation(spec)

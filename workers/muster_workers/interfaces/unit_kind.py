@@ -33,7 +33,7 @@ class UnitKind(PlannedKind[P, PlanT], Generic[P, PlanT, PartialT]):
     def revalidate(self, plan: PlanT, unit: Unit, found: Finished[PartialT]) -> PartialT | None:
         """Return an inherited unit's partial result in today's form, or None if the unit must be done again."""
 
-    def reads_ahead(self) -> bool:
+    def reads_ahead(self, plan: PlanT) -> bool:
         """Return whether this rank is to pull each unit while it still does the one before."""
         return False
 
@@ -41,7 +41,11 @@ class UnitKind(PlannedKind[P, PlanT], Generic[P, PlanT, PartialT]):
         """Note the unit that `run_unit` will get after the one that begins now. It needs `reads_ahead`."""
 
     def run(self) -> JobOutput | None:
-        group, plan = self.context.group, self.agreed_plan()
+        return self.carry_out(self.agreed_plan())
+
+    def carry_out(self, plan: PlanT) -> JobOutput | None:
+        """Do this rank's share of the units, and on rank 0 merge all."""
+        group = self.context.group
         commits = Commits(self.context, plan, self.counts(plan))
         mine = {number: self._finish(plan, plan.units[number], commits) for number in self._pulled(plan, commits)}
         everyones = group.merge(mine)
@@ -53,7 +57,7 @@ class UnitKind(PlannedKind[P, PlanT], Generic[P, PlanT, PartialT]):
 
     def _pulled(self, plan: PlanT, commits: Commits) -> Iterator[int]:
         numbers = self.context.group.pull(len(plan.units))
-        if not self.reads_ahead():
+        if not self.reads_ahead(plan):
             yield from numbers
             return
         for number, following in pairwise(chain(numbers, [-1])):

@@ -15,7 +15,7 @@ class CorpusScore(Metric):
     """Runs from 0 to 100."""
 
     method = "jackknife Gaffke"
-    limits = (0, 100)
+    limits: Interval = (0, 100)
 
     def __init__(self, statistics: Array, counts: Array, score_of: Callable[[list[float]], float]) -> None:
         """`statistics` has a row for each sample."""
@@ -37,3 +37,24 @@ class CorpusScore(Metric):
             return super().paired_extremes(before, ours, theirs)
         # Where most samples differ, their differences show the scale.
         return symmetric_extremes(guess_extremes(ours - theirs, self.counts.sum()), self.value - before.value)
+
+
+class CountRatio(CorpusScore):
+    """One count over another, each summed over all samples, as precision and the word error rate are."""
+
+    def __init__(self, above: Array, below: Array, counts: Array, highest: float = 1) -> None:
+        super().__init__(
+            np.stack([above, below], axis=1).astype(float), counts, lambda sums: np.divide(sums[0], sums[1]).item()
+        )
+        self.limits = (0, highest)
+
+    def influence(self) -> Array:
+        above, below = self._statistics.T
+        return np.asarray((above - self.value * below) / (self._total[1] - below) * (self.counts.sum() - 1))
+
+    def extremes(self, influence: Array) -> Interval:
+        """Allow for one more sample of the usual size that is all right or all wrong. Many may count for nothing."""
+        below = self._statistics[:, 1]
+        weight = float((below * below * self.counts).sum() / self._total[1] ** 2 * self.counts.sum())
+        low, high = -self.value * weight, (1 - self.value) * weight
+        return min(float(influence.min()), low), max(float(influence.max()), high)

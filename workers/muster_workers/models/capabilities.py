@@ -6,7 +6,7 @@ A task's spec names one `Capability`, and `Task.model` then follows its protocol
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 from PIL import Image
@@ -46,7 +46,7 @@ class ModelFacts:
     weights_key: str | None = None
     weights_prefix: str | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
-    """A description of the preprocessing of images."""
+    """A description of what is done to its inputs and outputs."""
     warnings: Sequence[str] = ()
     may_differ_between_ranks: bool = False
     """Whether the ranks may have different weights. If so, every rank has `weights_sha256`; otherwise only rank 0."""
@@ -82,6 +82,107 @@ class Classifier(Model, Protocol):
 
     def classify(self, samples: Iterable[Prepared]) -> Iterator[Classified]:
         """Yield the answers in batches, in any order."""
+
+
+class Embedded(NamedTuple):
+    """An embedder's answers for one batch."""
+
+    samples: list[Prepared]
+    vectors: np.ndarray
+    """Finite float32 values, with a row for each sample."""
+    truncated: list[bool]
+
+
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+
+
+class TextEmbedder(Model, Protocol):
+    """The protocol of `EMBED_TEXTS`."""
+
+    @property
+    def similarity(self) -> Similarity:
+        """How its vectors are meant to be compared."""
+
+    def prefix_for(self, use: Literal["query", "document", "any"], given: str | None) -> str:
+        """Return the text to put before such an input: the given one, or else that of its own files."""
+
+    def embed(self, samples: Iterable[Prepared], prefix: str) -> Iterator[Embedded]:
+        """Yield the vectors in batches, in any order. Each sample's value is its text."""
+
+
+class ImageEmbedder(Model, Protocol):
+    """The protocol of `EMBED_IMAGES`."""
+
+    def encode(self, item: Image.Image) -> object: ...
+
+    def embed(self, samples: Iterable[Prepared]) -> Iterator[Embedded]:
+        """Yield the vectors in batches. Each sample's value is from `encode`."""
+
+
+class Span(NamedTuple):
+    """The part of a context that best answers a question."""
+
+    start: int
+    end: int
+    """Like `start`, it counts characters."""
+    margin: float
+    """How far its logits are above those for "no answer"."""
+    score: float
+    """The probability of its start times that of its end, within their window."""
+    truncated: bool
+    """Whether the end of the question was cut off."""
+
+
+class AnswerExtractor(Model, Protocol):
+    """The protocol of `EXTRACT_ANSWERS`."""
+
+    def encode(self, question: str, context: str) -> object:
+        """Return the value that `extract` takes. Raises `Unreadable`."""
+
+    def extract(self, samples: Sequence[Prepared], most_tokens: int) -> list[Span]: ...
+
+
+class TokenClassifier(Model, Protocol):
+    """The protocol of `CLASSIFY_TOKENS`."""
+
+    @property
+    def classes(self) -> list[str]: ...
+
+    def encode(self, words: Sequence[str]) -> object: ...
+
+    def classify(self, samples: Sequence[Prepared]) -> list[list[int | None]]:
+        """Return the class of each word of each sample, or None for a word that has no token."""
+
+
+class Detections(NamedTuple):
+    """What a detector finds in one image."""
+
+    boxes: np.ndarray
+    """A row of left, top, right and bottom for each object, in the image's pixels."""
+    scores: np.ndarray
+    classes: np.ndarray
+
+
+class Detector(Model, Protocol):
+    """The protocol of `DETECT_OBJECTS`."""
+
+    @property
+    def classes(self) -> list[str] | None: ...
+
+    def encode(self, item: Image.Image) -> object: ...
+
+    def detect(self, samples: Iterable[Prepared]) -> Iterator[tuple[Prepared, Detections]]:
+        """Yield each sample with all its detections, however unlikely. No image is padded to another's size."""
+
+
+class Transcriber(Model, Protocol):
+    """The protocol of `TRANSCRIBE`."""
+
+    @property
+    def sampling_rate(self) -> int: ...
+
+    def transcribe(self, samples: Iterable[Prepared], language: str | None) -> Iterator[tuple[Prepared, str]]:
+        """Yield each sample with its text, in any order. Its value is one channel of float32, of any length."""
 
 
 class Message(TypedDict):

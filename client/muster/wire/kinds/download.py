@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from muster.wire import limits
 from muster.wire.base import Encoding, Line, Params, Request, Result, added_field
 from muster.wire.specs import KindSpec
-from muster.wire.uris import Uri, checked_uri, scheme_of
+from muster.wire.uris import OutputUri, checked_uri, scheme_of
 
 Format = Literal["webdataset", "files", "parquet"]
 
@@ -18,12 +18,6 @@ _MUSTERS_HEADERS = {"accept-encoding", "connection", "content-length", "host", "
 def _checked_manifest(uri: str) -> str:
     """Return the manifest as a URI. `hf:REPO`, as models are named, is taken for `hf://REPO`."""
     return "hf://" + uri[3:].removeprefix("//") if uri.startswith("hf:") else checked_uri(uri)
-
-
-def _checked_output(uri: str) -> str:
-    if scheme_of(uri) not in ("", "file", "s3"):
-        raise ValueError("must be a folder on the cluster, or s3://BUCKET/PREFIX")
-    return uri
 
 
 def _checked_host(host: str) -> str:
@@ -76,7 +70,7 @@ class DownloadParams(Params):
     format: Format = "webdataset"
     shard_size: int = Field(1000, ge=1, le=limits.SHARD_ROWS)
     """Rows in each shard."""
-    output: Annotated[Uri, AfterValidator(_checked_output)] | None = None
+    output: OutputUri | None = None
     """A folder or S3 prefix that gets a copy of the dataset."""
     content: Literal["any", "image"] = "any"
     resize: Annotated[Resize | None, BeforeValidator(_as_resize, json_schema_input_type=Resize | int | None)] = None

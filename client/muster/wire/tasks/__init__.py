@@ -1,4 +1,4 @@
-"""The tasks of `evaluate`. Each built-in one has a module here with its `SPEC`, and plug-ins add others."""
+"""The tasks of `evaluate` and `predict`. Each built-in one has a module here with its `SPEC`; plug-ins add others."""
 
 from functools import cache
 

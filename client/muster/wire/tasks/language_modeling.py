@@ -6,7 +6,7 @@ from muster.wire.base import Document, Request
 from muster.wire.specs import Capability, MetricSpec, Role, TaskSpec
 
 if TYPE_CHECKING:
-    from muster.wire.kinds.evaluate import EvaluateParams
+    from muster.wire.task_params import TaskParams
 
 
 class LanguageArgs(Request):
@@ -14,7 +14,7 @@ class LanguageArgs(Request):
     """What one document of a plain text file is."""
 
 
-def _check(params: "EvaluateParams") -> None:
+def _check(params: "TaskParams") -> None:
     if params.endpoint:
         raise ValueError("an endpoint cannot do language-modeling, which needs the model's tokenizer to cut windows")
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from pydantic import Field, field_validator
 
 from muster.wire.base import Line, Reply, Request
-from muster.wire.specs import Capability, TaskSpec
+from muster.wire.specs import Capability, Extra, TaskSpec
 from muster.wire.uris import DataUri
 
 if TYPE_CHECKING:
-    from muster.wire.kinds.evaluate import EvaluateParams
+    from muster.wire.task_params import TaskParams
 
 # These are known by name, so that the API can ask for the scope. A rank looks into every task's files besides.
 _RUNS_THE_OUTPUT = re.compile(r"(humaneval|mbpp|cruxeval|longproc).*|.*robustness_math.*|score_robustness")
@@ -56,7 +56,7 @@ class LmEvalResult(Reply):
     """By name, the metrics that are means, and so can be compared."""
 
 
-def _check(params: "EvaluateParams") -> None:
+def _check(params: "TaskParams") -> None:
     if params.recorded_column:
         raise ValueError("a recorded: model has no data to read here; score its outputs with text-generation")
     for name in ("template", "target", "shots_data"):
@@ -69,7 +69,7 @@ def _check(params: "EvaluateParams") -> None:
         raise ValueError(f"`shuffle` is not for {params.task}, where `limit` takes the first documents of each task")
 
 
-def _why_it_runs_code(params: "EvaluateParams") -> str:
+def _why_it_runs_code(params: "TaskParams") -> str:
     args: LmEvalArgs = params.parsed_task_args()
     if name := next(filter(_RUNS_THE_OUTPUT.fullmatch, args.tasks), None):
         return f"The task {name} runs the model's output as a program"
@@ -88,6 +88,8 @@ SPEC = TaskSpec(
     metrics_implementation="muster_workers.tasks.lm_eval.metrics:LmEvalMetrics",
     args=LmEvalArgs,
     params={"prompt", "generation", "window"},
+    kinds=("evaluate",),
+    extra=Extra("lm-eval", ("lm_eval", "datasets")),
     reads_data=False,
     may_take_code=True,
     check_params=_check,

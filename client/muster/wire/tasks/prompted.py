@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from muster.wire.kinds.evaluate import EvaluateParams
+    from muster.wire.task_params import TaskParams
 
 
-def check_prompt(params: "EvaluateParams") -> None:
+def check_prompt(params: "TaskParams") -> None:
     if (prompt := params.prompt) is None:
         return
     if prompt.shots and not prompt.shots_data:

@@ -13,7 +13,7 @@ from muster.wire.tasks.prompted import check_prompt
 from muster.wire.templates import Template, columns_in
 
 if TYPE_CHECKING:
-    from muster.wire.kinds.evaluate import EvaluateParams
+    from muster.wire.task_params import TaskParams
 
 PASS_AT = re.compile(r"pass@([1-9]\d{0,3})")
 OUTPUT = "output"
@@ -102,9 +102,11 @@ class GenerationArgs(Request):
         return metrics
 
 
-def _check(params: "EvaluateParams") -> None:
+def _check(params: "TaskParams") -> None:
     check_prompt(params)
     args: GenerationArgs = params.parsed_task_args()
+    if not params.has_labels and (args.metrics or args.judge or args.target_extract):
+        raise ValueError("`metrics`, `judge` and `target_extract` score answers, so they are for `evaluate`")
     answers = (params.generation and params.generation.n) or 1
     if "judge" in args.wanted and not args.judge:
         raise ValueError("the metric `judge` needs `task_args.judge`, with its `model` and `template`")
@@ -122,7 +124,7 @@ def _check(params: "EvaluateParams") -> None:
             raise ValueError(f"`{name}` needs `generation.n` of at least {needed}")
 
 
-def _why_it_runs_code(params: "EvaluateParams") -> str:
+def _why_it_runs_code(params: "TaskParams") -> str:
     if passes := params.parsed_task_args().passes:
         return f"`{next(iter(passes))}` runs the model's output as a program"
     return "The judge is a python: model" if params.code and not params.backend_spec.runs_user_code else ""

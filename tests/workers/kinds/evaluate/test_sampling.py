@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from muster_workers.inference.sampling import simple_sample, stratified_sample
 from muster_workers.interfaces.samples import Sample
-from muster_workers.kinds.evaluate.sampling import simple_sample, stratified_sample
 
 
 def ordered_by_label(*sizes):

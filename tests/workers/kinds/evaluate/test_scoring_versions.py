@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 from muster_workers.data.parquet import from_parquet, to_parquet
+from muster_workers.inference.planning import TaskPlan
 from muster_workers.interfaces.commits import Commit
 from muster_workers.kinds.evaluate.kind import UnitScores
-from muster_workers.kinds.evaluate.planning import EvaluatePlan
 from tests.support.images import IMAGES, image_table, opened
 from tests.support.jobs import MODELS, numbers_table, scripted
 from tests.workers.tasks.test_classification import on_its_side
@@ -22,7 +22,7 @@ def as_version_1(ranks, ended):
     """Rewrites the job's plan and units in the first release's form."""
     job = Path(ranks.store, "jobs", ended.id)
     plan = json.loads((job / "plan.json").read_text())
-    old = EvaluatePlan(**{name: value for name, value in plan.items() if name not in ("scoring_version", "columns")})
+    old = TaskPlan(**{name: value for name, value in plan.items() if name not in ("scoring_version", "columns")})
     (job / "plan.json").write_text(old.model_dump_json())
     [units] = job.glob("units/*")
     for file in units.rename(job / "units" / old.sha256()).iterdir():

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from muster.wire.base import Document
 from muster.wire.redaction import redact_uri
 from muster_workers.data.archives import gunzip, is_gzipped
 from muster_workers.data.cell_refs import CellRef
+from muster_workers.data.formats.json_object import first_object
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.records import Source
 from muster_workers.data.text import TextFile
@@ -50,6 +51,15 @@ class DataFile:
         """The file as text. This raises `BadInput` for a known binary format, such as a zip."""
         return TextFile(self.inputs.file(self.uri), redact_uri(self.uri), self.encoding)
 
+    def is_asked_for(self, column: str) -> bool:
+        """Return whether the job looks for a column of this name. A field's own format serves only such a job."""
+        return any(column in each.usual_names for each in self.needed)
+
+    @cached_property
+    def json_object(self) -> dict[str, Any]:
+        """The object that a `.json` file starts with, or an empty one."""
+        return first_object(self.text) if self.text.suffix == ".json" else {}
+
 
 @dataclass(frozen=True)
 class FileFormat:
@@ -73,6 +83,7 @@ class Location:
     """The files under the URI, or None if it is not a folder."""
     of_images: bool
     split: str | None
+    of_audio: bool = False
     is_one_split: bool = False
     """Whether its tables or shards are known to be one split, whatever their names say."""
 
@@ -85,6 +96,7 @@ class ReadOptions:
     """Opens the file at a URI in whichever `FileFormat` it has."""
     index_of: Callable[[str], "Index"]
     document: Document | None
+    encoding: str | None
     warnings: list[str]
     """The dataset's warnings, to which a part may add."""
 

@@ -55,8 +55,17 @@ class ColumnarSource(Source):
     def class_names(self, column: str) -> list[str] | None:
         with suppress(KeyError, TypeError, ValueError):
             features = self._features or json.loads(self._schema.metadata[b"huggingface"])["info"]["features"]
-            return list(map(str, features[column]["names"]))
+            [names] = _names_within(features[column])
+            return list(map(str, names))
         return None
+
+
+def _names_within(feature: Any) -> list[Any]:
+    """Return the names of each `ClassLabel` in a feature, which may be a list of tags or of objects."""
+    if isinstance(feature, dict) and isinstance(feature.get("names"), list):
+        return [feature["names"]]
+    parts = feature.values() if isinstance(feature, dict) else feature if isinstance(feature, list) else ()
+    return [names for part in parts for names in _names_within(part)]
 
 
 def _has_path(kind: pa.DataType) -> bool:

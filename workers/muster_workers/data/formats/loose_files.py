@@ -33,7 +33,7 @@ def find(location: Location) -> Part:
     kind, layout = _layout_in(location, data_files(location.files))
     if kind == "texts":
         return TextFolders(location.uri, layout, of_images=location.of_images)
-    return _Tables(location.uri, layout) if kind == "tables" else ImageFolders(location.uri, layout)
+    return Tables(location.uri, layout) if kind == "tables" else ImageFolders(location.uri, layout)
 
 
 class _SingleTable(Part):
@@ -50,7 +50,7 @@ class _SingleTable(Part):
         return [options.open_table(self._uri)]
 
 
-class _Tables(Part):
+class Tables(Part):
     def __init__(self, uri: str, layout: Layout) -> None:
         self._uri = uri
         self._layout = layout

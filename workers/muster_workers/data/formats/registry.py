@@ -1,14 +1,17 @@
 """The table of file formats, which serves both evaluation data and download manifests."""
 
 from muster.wire.redaction import redact_uri
-from muster_workers.data.formats import arrow, delimited, json_rows, parquet, plain_text
+from muster_workers.data.formats import arrow, coco, conll, delimited, json_rows, parquet, plain_text, squad
 from muster_workers.data.formats.base import DataFile
 from muster_workers.data.records import Source
 
 TABLE_FORMATS = (
     parquet.FORMAT,
     arrow.FORMAT,
+    squad.FORMAT,
+    coco.FORMAT,
     json_rows.FORMAT,
+    conll.FORMAT,
     delimited.FORMAT,
 )
 """The first format that matches a file reads it. Binary formats come first, and CSV last, since any text can be CSV."""

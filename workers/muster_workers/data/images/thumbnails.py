@@ -14,5 +14,9 @@ def thumbnail(image: Image.Image) -> bytes:
     scale = SIDE / max(image.size)
     size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
     resampling = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR
-    in_mode(image, "RGB").resize(size, resampling).save(file := io.BytesIO(), "JPEG", quality=80, comment=b"")
+    return as_jpeg(in_mode(image, "RGB").resize(size, resampling))
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "JPEG", quality=80, comment=b"")
     return file.getvalue()

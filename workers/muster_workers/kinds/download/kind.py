@@ -55,8 +55,9 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         seconds = time.monotonic() - started
         job_output = None
         if is_rank_0:
-            index, result = self._publish(plan, written), self._result(plan, written)
-            error = self._too_many_failures(result, written) or (output.claim(index) if output else None)
+            self._publish(plan, written)
+            result = self._result(plan, written)
+            error = self._too_many_failures(result, written) or (output.claim() if output else None)
             result.dataset = output.uri if output and not error else result.dataset
             job_output = JobOutput(result, error, report(result, written, seconds, params.format, context))
         if output and context.group.broadcast(job_output is not None and not job_output.error):
@@ -81,7 +82,7 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
             own_endpoint=hub,
         )
 
-    def _publish(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> shards.DatasetIndex:
+    def _publish(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> None:
         entries = []
         for number, shard in written.items():
             counts, artifacts = shard.partial, shard.artifacts
@@ -109,7 +110,6 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
             shards=entries,
         )
         self.context.save_artifact(shards.INDEX, index.model_dump_json(indent=1).encode())
-        return index
 
     def _result(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> DownloadResult:
         errors = Counter[str]()

@@ -10,33 +10,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from muster_workers.base.failures import UserCodeFailed, blame
 from muster_workers.data.parquet import FORMAT, from_parquet, schema_of
+from muster_workers.inference.scoring import joined, unified
 from muster_workers.interfaces.task import Task
 from muster_workers.interfaces.task_metrics import TaskMetrics
-from muster_workers.kinds.evaluate.planning import EvaluatePlan
 
 UNIT = "#unit"
 """A column with the number of the unit that scored the row. No task's column may have this name."""
 
-_OTHER_TYPES = "The task gave one name values of different types"
 
-
-def joined(tables: Sequence[pa.Table]) -> pa.Table:
-    """Join the tables in the order of `index`. A task may give whole numbers in one batch and fractions in the next."""
-    with blame(UserCodeFailed, _OTHER_TYPES):
-        return pa.concat_tables(tables, promote_options="permissive").sort_by("index")
-
-
-def publish(task: Task[Any], metrics: TaskMetrics, plan: EvaluatePlan, scores: Sequence[bytes]) -> pa.Table:
+def publish(
+    task: Task[Any], metrics: TaskMetrics, stretches: Sequence[int], scores: Sequence[bytes], *, has_parts: bool
+) -> pa.Table:
     """Save `predictions.parquet`, and return the columns that the result needs, with `UNIT`.
 
-    `scores` has each unit's Parquet, which is empty if it scored nothing.
+    `scores` has each unit's Parquet, which is empty if it scored nothing, and `stretches` the units in each window.
     """
-    with blame(UserCodeFailed, _OTHER_TYPES):
-        schema = pa.unify_schemas(
-            list({schema_of(each): None for each in scores if each}), promote_options="permissive"
-        )
+    schema = unified(schema_of(each) for each in scores if each)
     added = task.score_together(
         lambda columns: joined([from_parquet(each, ["index", *columns]) for each in scores if each]).select(columns)
     )
@@ -46,10 +36,10 @@ def publish(task: Task[Any], metrics: TaskMetrics, plan: EvaluatePlan, scores: S
     published = task.published(schema.empty_table()).schema.with_metadata(FORMAT)
     with tempfile.NamedTemporaryFile() as file:
         with pq.ParquetWriter(file.name, published, compression="zstd") as writer:
-            for count in plan.contents.stretches:
+            for count in stretches:
                 tables = [_of_unit(number, each) for number, each in islice(units, count) if each]
                 window = joined([own.append(pa.field(UNIT, pa.int32())).empty_table(), *tables])
-                window = task.join_parts(window) if plan.parts else window
+                window = task.join_parts(window) if has_parts else window
                 window, done = _beside(window, added, done), done + len(window)
                 writer.write_table(task.published(window.drop_columns(UNIT)))
                 kept.append(window.select([name for name in window.column_names if name in wanted | {UNIT}]))

@@ -20,7 +20,7 @@ from muster_workers.base.failures import BadInput, blame
 from muster_workers.base.hashing import file_sha256
 from muster_workers.data.inputs import file_name
 from muster_workers.models.python.backend import Factory
-from muster_workers.models.pytorch.backend import LoadRequest
+from muster_workers.models.pytorch.backend import OF_IMAGES, LoadRequest
 from muster_workers.models.pytorch.casting import compute_dtype, has_kept_tensors
 from muster_workers.models.pytorch.loaded import LoadedModel
 from muster_workers.models.pytorch.tensors import dtype_name
@@ -84,7 +84,7 @@ class Exported(Factory):
         first = self.example_inputs(module, 1, 1)[0]
         if (keyword := first.name) and request.capability is not Capability.TORCH_MODULE:
             module.register_forward_pre_hook(lambda _, args, __: ((), {keyword: args[0]}), with_kwargs=True)
-        if request.capability is Capability.CLASSIFY_IMAGES and self._attribute(module, "preprocess") is None:
+        if request.capability in OF_IMAGES and self._attribute(module, "preprocess") is None:
             warnings.append(
                 "Images went in from 0 to 1, not normalised; if the model needs more, give `code` with a `preprocess`"
             )

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from muster_workers.data.inputs import Inputs
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.expected import Expected, refuse_random_layers, some_of
 from muster_workers.models.checkpoints.files import ADAPTER_CONFIG
+from muster_workers.models.hf import heads
 from muster_workers.models.hf import images as hf_images
 from muster_workers.models.hf import inputs as hf_inputs
 from muster_workers.models.hf import names as hf_names
@@ -27,10 +28,15 @@ from muster_workers.models.hf import preprocessing as hf_preprocessing
 from muster_workers.models.hf import text as hf_text
 from muster_workers.models.hf import ties as hf_ties
 from muster_workers.models.hf.adapters import params_of_base
+from muster_workers.models.hf.detection import detector
+from muster_workers.models.hf.embedding import image_features, text_embedder
 from muster_workers.models.hf.language import language_model
 from muster_workers.models.hf.repository import Repository
+from muster_workers.models.hf.sentence_modules import sentence_modules
+from muster_workers.models.hf.speech import transcriber
+from muster_workers.models.hf.windows import with_fast_tokenizer
 from muster_workers.models.pytorch.adapters import Adapter, NoAdapter
-from muster_workers.models.pytorch.backend import LoadRequest, TorchBackend, Tracer
+from muster_workers.models.pytorch.backend import OF_IMAGES, LoadRequest, TorchBackend, Tracer
 from muster_workers.models.pytorch.casting import keep_in_float32
 from muster_workers.models.pytorch.class_names import two_or_more
 from muster_workers.models.pytorch.classifier import LoadedClassifier
@@ -40,16 +46,7 @@ from muster_workers.models.pytorch.inputs import Input
 from muster_workers.models.pytorch.loaded import LoadedModel
 from muster_workers.models.pytorch.weightless import forget_cached_tensors
 
-# For each capability: the auto class that a repository's own code may provide, and transformers' own table of heads.
-_AUTO_CLASSES = {
-    Capability.CLASSIFY_TEXTS: ("AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
-    Capability.CLASSIFY_IMAGES: ("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING"),
-    Capability.LOG_LIKELIHOOD: ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
-    Capability.GENERATE: ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
-}
-_ENCODER_DECODER = ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING")
-_OF_LANGUAGE_MODELS = (Capability.LOG_LIKELIHOOD, Capability.GENERATE)
-
+_GENERATION = "generation_config.json"
 _PEFT_TASKS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
@@ -195,6 +192,7 @@ class HuggingFace(TorchBackend):
         folder = self._repository.small_files(request.revision)
         module, warnings, files = self._load(request)
         loaded = self._for_capability(module, folder, request)
+        files = [*files, *loaded.weight_files]
         return replace(loaded, warnings=[*warnings, *loaded.warnings], weight_files=files, casts_itself=True)
 
     def with_module(self, base: LoadedModel, adapted: Any, request: LoadRequest) -> LoadedModel:
@@ -204,7 +202,7 @@ class HuggingFace(TorchBackend):
         is_named = adapter.id2label or "id2label" in self.params.model_args or getattr(self.params, "classes", None)
         if adapter.classes and not is_named:
             warnings.append(f"{adapter.name} brings a head but no names for its classes; give `classes` to be sure")
-        if request.capability is Capability.CLASSIFY_IMAGES:
+        if request.capability in (*OF_IMAGES, Capability.TRANSCRIBE):
             return replace(base, module=adapted, warnings=warnings)
         if not adapter.has_tokenizer:
             if _vocabulary_size(adapted) != _vocabulary_size(base.module):
@@ -222,46 +220,46 @@ class HuggingFace(TorchBackend):
         return beside.small_files(None if beside.params.model_uri else adapter.config_file.parent.name)
 
     def _for_capability(self, module: Any, folder: Path, request: LoadRequest) -> LoadedModel:
-        loaded: LoadedModel
-        if request.capability is Capability.TORCH_MODULE:
-            loaded = LoadedModel(module, self._repository.any_processor(folder))
-        elif request.capability in _OF_LANGUAGE_MODELS:
-            if request.capability is Capability.GENERATE and (folder / "generation_config.json").exists():
-                # transformers reads it only beside the model's own weights.
-                module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-            loaded = language_model(module, self._repository.tokenizer(folder), self.name)
-        else:
-            classes = two_or_more([module.config.id2label[index] for index in range(module.config.num_labels)])
-            if request.capability is Capability.CLASSIFY_TEXTS:
-                loaded = hf_text.classifier(module, self._repository.tokenizer(folder), classes)
-            else:
-                loaded = self._image_classifier(module, folder, classes, request)
-        return loaded
+        repository, name = self._repository, self.name
+        if request.capability in (Capability.GENERATE, Capability.TRANSCRIBE) and (folder / _GENERATION).exists():
+            # transformers reads it only beside the model's own weights.
+            module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        match request.capability:
+            case Capability.TORCH_MODULE:
+                return LoadedModel(module, repository.any_processor(folder))
+            case Capability.LOG_LIKELIHOOD | Capability.GENERATE:
+                return language_model(module, repository.tokenizer(folder), name)
+            case Capability.CLASSIFY_TEXTS:
+                return hf_text.classifier(module, repository.tokenizer(folder), _classes(module))
+            case Capability.CLASSIFY_IMAGES:
+                return self._image_model(module, folder, _classes(module), request)
+            case Capability.EMBED_TEXTS:
+                modules = sentence_modules(partial(repository.file, request.revision), name)
+                return text_embedder(module, repository.tokenizer(folder), modules, name)
+            case Capability.EMBED_IMAGES:
+                return replace(self._image_model(module, folder, None, request), call=image_features)
+            case Capability.EXTRACT_ANSWERS:
+                return with_fast_tokenizer(module, repository.tokenizer(folder), name)
+            case Capability.CLASSIFY_TOKENS:
+                # Byte-level tokenizers spell a word otherwise at the start of a text, where each word would now be.
+                return with_fast_tokenizer(module, repository.tokenizer(folder, add_prefix_space=True), name)
+            case Capability.DETECT_OBJECTS:
+                return detector(module, repository.image_processor(folder))
+            case Capability.TRANSCRIBE:
+                return transcriber(module, repository.audio_processor(folder))
 
     def _named_architecture(self, revision: str | None, config: Any) -> Any:
         """Return the class that the config names, or the one that the adapter was trained on."""
         mapping = _PEFT_TASKS.get(str(self.adapter and self.adapter.settings.get("task_type")))
-        if mapping and type(config) in (heads := getattr(transformers, mapping)):
-            return heads[type(config)]
+        if mapping and type(config) in (table := getattr(transformers, mapping)):
+            return table[type(config)]
         return self._repository.named_architecture(revision, config)
 
     def _architecture(self, request: LoadRequest, config: Any) -> Any:
         if request.capability is Capability.TORCH_MODULE:
             return self._named_architecture(request.revision, config)
-        has_encoder = request.capability is Capability.GENERATE and config.is_encoder_decoder
-        auto_class, mapping = _ENCODER_DECODER if has_encoder else _AUTO_CLASSES[request.capability]
-        is_language_model = request.capability in _OF_LANGUAGE_MODELS
-        if own := self._repository.own_class(request.revision, config, auto_class):
-            return own
-        heads = getattr(transformers, mapping)
-        if type(config) not in heads or (is_language_model and config.is_encoder_decoder and not has_encoder):
-            raise BadInput(f"{self.name} is a {config.model_type} model, which cannot do {request.purpose}")
-        # With one output, "multi-label" is how transformers is told to train through a sigmoid.
-        unfit = ["regression", *["multi_label_classification"] * (config.num_labels > 1)]
-        if not is_language_model and config.problem_type in unfit:
-            raise BadInput(f"{self.name} is made for {config.problem_type}, not for one label a sample")
-        choices = heads[type(config)] if isinstance(heads[type(config)], tuple) else (heads[type(config)],)
-        return next((each for each in choices if each.__name__ in (config.architectures or [])), choices[0])
+        own = self._repository.own_class(request.revision, config, heads.auto_class_for(request.capability, config))
+        return own or heads.library_class(request.capability, config, self.name, request.purpose)
 
     def _load(self, request: LoadRequest) -> tuple[Any, list[str], list[Path]]:
         """Return the module with its weights, warnings about them, and the files of the model's own that it read."""
@@ -296,13 +294,14 @@ class HuggingFace(TorchBackend):
         if len(request.devices) > 1:  # `place` adds the hooks that every model on several GPUs gets.
             remove_hooks(module)
         origin = checkpoint.name if checkpoint else self._repository.name
-        random = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        missing = heads.without_unused(module, request.capability, report["missing_keys"])
+        random = {*missing, *(name for name, *_ in report["mismatched_keys"])}
         refuse_random_layers(origin, random.difference(self.left_to_adapter()))
-        unused = sorted(report["unexpected_keys"])
+        unused = sorted(heads.worth_a_warning(request.capability, report["unexpected_keys"]))
         warnings = [f"These weights of {origin} are not used: {some_of(unused)}"] if unused else []
         return module, [*(own.chosen if own else ()), *warnings], list(own.paths) if own else []
 
-    def _image_classifier(
+    def _image_model(
         self, module: Any, folder: Path, classes: list[str] | None, request: LoadRequest
     ) -> LoadedClassifier:
         mode = mode_for(hf_inputs.image_shape(module.config)[0]) or "RGB"
@@ -313,6 +312,10 @@ class HuggingFace(TorchBackend):
         return LoadedClassifier(
             module, preprocessing.transform, classes=classes, preprocessing=preprocessing.description
         )
+
+
+def _classes(module: Any) -> list[str] | None:
+    return two_or_more(heads.class_names(module))
 
 
 def _vocabulary_size(module: Any) -> int | None:

@@ -34,13 +34,14 @@ class ModelFolder:
     def has(self, name: str) -> bool:
         return name in self._listing if self.is_remote else self._inputs.on_node(self.uri + name).exists()
 
-    def version(self, patterns: list[str]) -> str:
-        """Return a hash that changes with any of the top-level files that match."""
+    def version(self, patterns: list[str], *, with_subfolders: bool) -> str:
+        """Return a hash that changes with any of the files that match."""
         if upload := upload_reference(self.uri.rstrip("/")):
             return upload.sha256
         if not self.is_remote:
-            return fingerprint(self._path, lambda file: any(map(file.match, patterns)), deep=False)
-        versions = {name: self._listing[name].version for name in self._matching(patterns)}
+            return fingerprint(self._path, lambda file: any(map(file.match, patterns)), deep=with_subfolders)
+        names = self.names if with_subfolders else self._matching(patterns)
+        versions = {name: self._listing[name].version for name in names}
         return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
     def fetch(self, patterns: list[str]) -> Path:

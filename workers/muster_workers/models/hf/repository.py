@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import huggingface_hub
@@ -19,6 +20,7 @@ from muster_workers.models.checkpoints.files import ADAPTER_CONFIG, files_passed
 from muster_workers.models.hf import files as hf_files
 from muster_workers.models.hf import ties as hf_ties
 from muster_workers.models.hf.folders import ModelFolder
+from muster_workers.models.hf.sentence_modules import MODULES
 from muster_workers.models.hf.validation import validate_settings
 from muster_workers.models.pytorch.adapters import Adapter
 
@@ -39,7 +41,7 @@ class Repository:
         """Return the commit on the hub, or the hash of an upload or a folder."""
         if not self.params.model_uri:
             return self._commit
-        return self._own.version(_MODEL_FILES)
+        return self._own.version(_MODEL_FILES, with_subfolders=self._own.has(MODULES))
 
     def own_checkpoint(self, revision: str | None) -> Checkpoint | None:
         if own := self.weights(revision):
@@ -87,6 +89,14 @@ class Repository:
     def small_files(self, revision: str | None) -> Path:
         """Return a folder that has the files of the model's config, tokenizer and processors."""
         return self._validated(self._folder(revision, _SMALL_FILES))
+
+    def file(self, revision: str | None, path: str) -> Path | None:
+        """Return one of the model's files, which may lie in a subfolder, or None if it has no such file."""
+        if self.params.model_uri:
+            return self.inputs.file(self._own.uri + path) if self._own.has(path) else None
+        with suppress(NoSuchFile):
+            return hub_file(self.name, path, revision)
+        return None
 
     def config_folder(self, revision: str | None) -> Path:
         if self.params.model_uri or self._trusted:
@@ -175,9 +185,9 @@ class Repository:
             return hf_ties.saved_in(Checkpoint((Path(file),), self.name), module)
         return hf_ties.saved_on_hub(self.name, revision)
 
-    def tokenizer(self, folder: Path) -> Any:
+    def tokenizer(self, folder: Path, **options: Any) -> Any:
         with blame(BadInput, f"Cannot load the tokenizer of {self.name}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trusted)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trusted, **options)
         # Without its files a tokenizer still loads, and then reads every word as unknown.
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise BadInput(f"{self.name} has no tokenizer files; save the tokenizer beside the model")
@@ -186,6 +196,12 @@ class Repository:
     def image_processor(self, folder: Path) -> Any:
         with blame(BadInput, f"Cannot load the image processor of {self.name}"):
             return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=self._trusted)
+
+    def audio_processor(self, folder: Path) -> Any:
+        """Return the feature extractor and the tokenizer, without any language model that comes with them."""
+        with blame(BadInput, f"Cannot load the feature extractor of {self.name}"):
+            extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=self._trusted)
+        return SimpleNamespace(feature_extractor=extractor, tokenizer=self.tokenizer(folder))
 
     def image_processor_or_default(self, revision: str | None, module: Any) -> Any:
         folder = self._validated(self._folder(revision, ["*processor_config.json", "config.json"]))

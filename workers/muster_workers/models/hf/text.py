@@ -1,14 +1,16 @@
-"""Hugging Face classifiers of text, with their tokenizers."""
+"""Hugging Face classifiers of text, and the lengths and padding of any model's texts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from muster_workers.models.pytorch import onednn
-from muster_workers.models.pytorch.classifier import Encoded, LoadedClassifier, checked
+from muster_workers.models.pytorch.classifier import LoadedClassifier
+from muster_workers.models.pytorch.encoder import Encoded, checked
 
 _CALL_COSTS_TOKENS = 40  # One more call costs as much as this many tokens, since it reads all the weights again.
 
@@ -21,11 +23,25 @@ def classifier(module: Any, tokenizer: Any, classes: list[str] | None) -> Loaded
     else:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         module.config.pad_token_id = tokenizer.pad_token_id
-    tokenizer.model_max_length = min(tokenizer.model_max_length, longest_text(module) or tokenizer.model_max_length)
+    tokenizer.model_max_length = most_tokens(module, tokenizer)
     if position_table(module):
         tokenizer.padding_side = "right"  # Padding on the left would shift every token's position.
     onednn.use_for_linear_layers(module)
     return _TextClassifier(module, tokenizer, classes=classes)
+
+
+def most_tokens(module: Any, tokenizer: Any) -> int:
+    return int(min(tokenizer.model_max_length, longest_text(module) or tokenizer.model_max_length))
+
+
+def padded(rows: Sequence[Mapping[str, Sequence[int]]], tokenizer: Any, length: int = 0) -> dict[str, torch.Tensor]:
+    """Stack tokenized texts, padded on the right. The tokenizer's own `pad` takes as long as a small model does."""
+    length, stacked = length or max(1, *(len(row["input_ids"]) for row in rows)), {}
+    for name in rows[0]:
+        stacked[name] = np.full((len(rows), length), (tokenizer.pad_token_id or 0) * (name == "input_ids"), np.int64)
+        for place, row in zip(stacked[name], rows, strict=True):
+            place[: len(row[name])] = row[name]
+    return {name: torch.from_numpy(each) for name, each in stacked.items()}
 
 
 def position_table(module: nn.Module) -> nn.Embedding | None:
@@ -58,8 +74,8 @@ class _TextClassifier(LoadedClassifier):
     def collate(self, batch: Sequence[Encoded]) -> Any:
         parts = by_length(batch) if self.device.type == "cpu" else [batch]
         return [
-            {name: self.pinned(torch.tensor(rows, dtype=torch.int64)) for name, rows in padded.items()}
-            for padded in (self.preprocess.pad([sample.value for sample in part]) for part in parts)
+            {name: self.pinned(torch.tensor(rows, dtype=torch.int64)) for name, rows in lists.items()}
+            for lists in (self.preprocess.pad([sample.value for sample in part]) for part in parts)
         ]
 
     def outputs(self, collated: Any) -> torch.Tensor:

@@ -14,15 +14,19 @@ from muster.wire.specs import Capability
 from muster_workers.base.failures import BadInput, UserCodeFailed, blame
 from muster_workers.data.images.decoding import in_mode
 from muster_workers.models.checkpoints.expected import some_of
-from muster_workers.models.pytorch.backend import LoadRequest, TorchBackend
+from muster_workers.models.pytorch.backend import OF_IMAGES, LoadRequest, TorchBackend
 from muster_workers.models.pytorch.casting import cast, compute_dtype
 from muster_workers.models.pytorch.class_names import two_or_more
 from muster_workers.models.pytorch.classifier import LoadedClassifier
+from muster_workers.models.pytorch.detection import LoadedDetector
+from muster_workers.models.pytorch.embedding import LoadedTextEmbedder
 from muster_workers.models.pytorch.images import Preprocessing, describe_preprocessing, require_size, unit_preprocessing
 from muster_workers.models.pytorch.language import LoadedLanguageModel
 from muster_workers.models.pytorch.loaded import LoadedModel
 from muster_workers.models.pytorch.state import held_tensors, tensor_bytes
 from muster_workers.models.user_code import has_drawn_since_seed, seed_all
+
+_ONLY_OF_TRANSFORMERS = (Capability.EXTRACT_ANSWERS, Capability.CLASSIFY_TOKENS, Capability.TRANSCRIBE)
 
 
 class Factory(TorchBackend):
@@ -87,12 +91,19 @@ class Factory(TorchBackend):
             self._optional_attribute(module, "classes"),
         )
         record: dict[str, Any] = {}
-        if request.capability is Capability.CLASSIFY_IMAGES:
+        if request.capability in _ONLY_OF_TRANSFORMERS:
+            raise BadInput(f"{request.purpose} needs an hf: model, which may bring its own code and `weights`")
+        if request.capability in OF_IMAGES:
             preprocess, record = self._for_images(module, preprocess, request.image_size)
         if request.capability is Capability.TORCH_MODULE:
             return LoadedModel(module, preprocess, warnings)
         if preprocess is None:
             raise BadInput(f"For {request.purpose}, {self.name} needs a `preprocess` that turns a text into a tensor")
+        if request.capability is Capability.EMBED_TEXTS:
+            return LoadedTextEmbedder(module, preprocess, warnings)
+        if request.capability is Capability.DETECT_OBJECTS:
+            names = None if classes is None else _in_order(classes)
+            return LoadedDetector(module, preprocess, warnings, classes=names, preprocessing=record)
         if request.capability not in (Capability.LOG_LIKELIHOOD, Capability.GENERATE):
             names = None if classes is None else two_or_more(_in_order(classes))
             return LoadedClassifier(module, preprocess, warnings, classes=names, preprocessing=record)

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
@@ -21,24 +22,31 @@ from muster_workers.models.capabilities import Model, ModelFacts
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.expected import Expected, expected_of
 from muster_workers.models.pytorch.adapters import Adapter, sharing_weights
-from muster_workers.models.pytorch.classifying import ImageClassifierRunner, TextClassifierRunner
-from muster_workers.models.pytorch.generation import GenerationRunner
 from muster_workers.models.pytorch.hardware import hardware
 from muster_workers.models.pytorch.inputs import Input
-from muster_workers.models.pytorch.likelihood import LikelihoodRunner
 from muster_workers.models.pytorch.loaded import LoadedModel
-from muster_workers.models.pytorch.runner import ModuleRunner, Runner
+from muster_workers.models.pytorch.runner import Runner
 from muster_workers.models.versions import versions_of
 
 Tracer = Callable[[nn.Module, Sequence[torch.Tensor], Callable[[], object]], object]
 """A function that runs a module on fake tensors, as an analysis would, and returns its output."""
 
-_RUNNERS: dict[Capability, type[Runner[Any]]] = {
-    Capability.CLASSIFY_IMAGES: ImageClassifierRunner,
-    Capability.CLASSIFY_TEXTS: TextClassifierRunner,
-    Capability.LOG_LIKELIHOOD: LikelihoodRunner,
-    Capability.GENERATE: GenerationRunner,
-    Capability.TORCH_MODULE: ModuleRunner,
+OF_WHOLE_IMAGES = (Capability.CLASSIFY_IMAGES, Capability.EMBED_IMAGES)
+OF_IMAGES = (*OF_WHOLE_IMAGES, Capability.DETECT_OBJECTS)
+
+# By name within `muster_workers.models`, since some need transformers.
+_RUNNERS = {
+    Capability.CLASSIFY_IMAGES: "pytorch.classifying:ImageClassifierRunner",
+    Capability.CLASSIFY_TEXTS: "pytorch.classifying:TextClassifierRunner",
+    Capability.LOG_LIKELIHOOD: "pytorch.likelihood:LikelihoodRunner",
+    Capability.GENERATE: "pytorch.generation:GenerationRunner",
+    Capability.EMBED_TEXTS: "pytorch.embedding:TextEmbedderRunner",
+    Capability.EMBED_IMAGES: "pytorch.embedding:ImageEmbedderRunner",
+    Capability.EXTRACT_ANSWERS: "hf.answers:AnswerRunner",
+    Capability.CLASSIFY_TOKENS: "hf.tags:TagRunner",
+    Capability.DETECT_OBJECTS: "pytorch.detection:DetectorRunner",
+    Capability.TRANSCRIBE: "hf.speech:SpeechRunner",
+    Capability.TORCH_MODULE: "pytorch.runner:ModuleRunner",
 }
 
 
@@ -126,7 +134,8 @@ class TorchBackend(ModelBackend):
             may_differ_between_ranks=self.is_built_by_user_code,
             cast_kept_tensors=loaded.cast_kept_tensors,
         )
-        return _RUNNERS[capability](self.params.model, loaded, facts, self.failure, options)
+        runner: type[Runner[Any]] = resolve_name(f"muster_workers.models.{_RUNNERS[capability]}")
+        return runner(self.params.model, loaded, facts, self.failure, options)
 
     def with_module(self, base: LoadedModel, adapted: nn.Module, request: LoadRequest) -> LoadedModel:
         """Return the loaded model with its adapter, and leave `base` as it is."""
@@ -189,9 +198,9 @@ class TorchBackend(ModelBackend):
     def load(self, request: LoadRequest) -> LoadedModel:
         """Load the model, with the checkpoint's weights or else the published ones."""
 
-    def require_images(self, request: LoadRequest) -> None:
-        if request.capability not in (Capability.CLASSIFY_IMAGES, Capability.TORCH_MODULE):
-            raise BadInput(f"{self.params.model} takes images, so it cannot do {request.purpose}")
+    def require_one_of(self, capabilities: Collection[Capability], request: LoadRequest, what_it_does: str) -> None:
+        if request.capability not in (*capabilities, Capability.TORCH_MODULE):
+            raise BadInput(f"{self.params.model} {what_it_does}, so it cannot do {request.purpose}")
 
     def _cache_key(self, capability: Capability, pin: Pin, options: OpenOptions) -> str:
         """Return what the loaded model depends on. It has no adapter, so that many adapters share one."""

@@ -36,7 +36,7 @@ class Runner(Generic[L]):
 
     def _refuse_non_finite(self, sample: str) -> NoReturn:
         raise self._failure(
-            f"The model gives NaN or infinite logits for the sample {sample} in {self._options.dtype}; "
+            f"The model gives NaN or infinite values for the sample {sample} in {self._options.dtype}; "
             "check its weights and `dtype`"
         )
 

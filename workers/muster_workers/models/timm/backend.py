@@ -16,7 +16,7 @@ from muster_workers.base.failures import BadInput, ServiceUnavailable, blame
 from muster_workers.hub.files import NoSuchFile, hub_file
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.expected import refuse_random_layers, some_of
-from muster_workers.models.pytorch.backend import LoadRequest, TorchBackend
+from muster_workers.models.pytorch.backend import OF_WHOLE_IMAGES, LoadRequest, TorchBackend
 from muster_workers.models.pytorch.casting import cast
 from muster_workers.models.pytorch.classifier import LoadedClassifier
 from muster_workers.models.pytorch.images import require_size
@@ -46,7 +46,7 @@ class Timm(TorchBackend):
         return [InputSpec(shape=[batch_size, *self._data_config(module)["input_size"]])]
 
     def load(self, request: LoadRequest) -> LoadedClassifier:
-        self.require_images(request)
+        self.require_one_of(OF_WHOLE_IMAGES, request, "takes images and gives classes or features")
         file = None if request.checkpoint else self._weights_file(request.revision)
         if request.checkpoint:
             module: Any = self.restore(request.revision, request.checkpoint, None)
@@ -56,7 +56,7 @@ class Timm(TorchBackend):
             # timm would drop the published head.
             if module.num_classes not in (0, module.pretrained_cfg["num_classes"]):
                 refuse_random_layers(self.params.model, [f"a head with {module.num_classes} classes"])
-        if request.capability is not Capability.TORCH_MODULE and not module.num_classes:
+        if request.capability is Capability.CLASSIFY_IMAGES and not module.num_classes:
             raise BadInput(f"{self.params.model} has no head, so it gives features and no classes")
         if request.checkpoint and self._must_be_resized(request.image_size) and hasattr(module, "set_input_size"):
             module.set_input_size(img_size=(request.image_size, request.image_size))
@@ -64,7 +64,7 @@ class Timm(TorchBackend):
             self._data_config(module), module.pretrained_cfg, request.image_size
         )
         require_size(self.params.model, module, preprocessing, request.image_size)
-        return LoadedClassifier(
+        loaded = LoadedClassifier(
             module,
             preprocessing.transform,
             [] if request.checkpoint else list(self._default_tag()),
@@ -72,6 +72,9 @@ class Timm(TorchBackend):
             weight_files=[file] if file else [],
             preprocessing=preprocessing.description,
         )
+        if request.capability is Capability.EMBED_IMAGES:
+            loaded.call, loaded.preprocessing["features"] = _features, "before the head"
+        return loaded
 
     def _published(self, overlay: dict[str, Any] | None, size: int | None) -> Any:
         if not self._must_be_resized(size):
@@ -126,6 +129,10 @@ class Timm(TorchBackend):
         if config["input_size"][0] != channels:
             config["mean"], config["std"] = ([sum(config[name]) / channels] for name in ("mean", "std"))
         return config
+
+
+def _features(module: Any, images: torch.Tensor) -> Any:
+    return module.forward_head(module.forward_features(images), pre_logits=True)
 
 
 def _classes(module: Any) -> list[str] | None:

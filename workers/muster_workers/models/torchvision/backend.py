@@ -10,13 +10,16 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from muster.wire.base import suggestion
 from muster.wire.kinds.analyze import InputSpec
+from muster.wire.specs import Capability
 from muster_workers.base.failures import BadInput, blame
 from muster_workers.data.images.decoding import in_mode
 from muster_workers.models.checkpoints.expected import some_of
-from muster_workers.models.pytorch.backend import LoadRequest, TorchBackend
+from muster_workers.models.pytorch.backend import OF_WHOLE_IMAGES, LoadRequest, TorchBackend
 from muster_workers.models.pytorch.casting import cast
 from muster_workers.models.pytorch.classifier import LoadedClassifier
+from muster_workers.models.pytorch.detection import LoadedDetector
 from muster_workers.models.pytorch.images import Preprocessing, describe_preprocessing, require_size
+from muster_workers.models.pytorch.loaded import LoadedModel
 
 
 class Torchvision(TorchBackend):
@@ -51,8 +54,11 @@ class Torchvision(TorchBackend):
         images = 2 if self.name in models.list_models(models.optical_flow) else 1
         return [InputSpec(shape=[batch_size, 3, *frames, *size])] * images
 
-    def load(self, request: LoadRequest) -> LoadedClassifier:
-        self.require_images(request)
+    def load(self, request: LoadRequest) -> LoadedModel:
+        if self.name in models.list_models(models.detection):
+            self.require_one_of([Capability.DETECT_OBJECTS], request, "finds objects in images")
+        else:
+            self.require_one_of(OF_WHOLE_IMAGES, request, "takes images and gives classes or features")
         published = self._published(request.revision)
         if request.checkpoint:
             module = self.restore(request.revision, request.checkpoint, None)
@@ -71,13 +77,22 @@ class Torchvision(TorchBackend):
         )
         require_size(self.params.model, module, preprocessing, request.image_size)
         same_head = self.params.model_args.get("num_classes", len(classes)) == len(classes)
-        return LoadedClassifier(
+        if request.capability is Capability.EMBED_IMAGES:
+            self._remove_head(module)
+            preprocessing.description["features"] = "before the head"
+        return (LoadedDetector if request.capability is Capability.DETECT_OBJECTS else LoadedClassifier)(
             module,
             preprocessing.transform,
             [] if request.checkpoint else self._default_weights(published),
             classes=classes if same_head else None,
             preprocessing=preprocessing.description,
         )
+
+    def _remove_head(self, module: nn.Module) -> None:
+        linear = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+        if not linear:
+            raise BadInput(f"{self.params.model} has no linear head, so it has no features before one")
+        module.set_submodule(linear[-1], nn.Identity())
 
     def _preprocessing(self, published: Any, size: int | None) -> Preprocessing:
         """Return the published preprocessing. At another size, the crop keeps its share of the image."""

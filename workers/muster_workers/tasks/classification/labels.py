@@ -8,16 +8,28 @@ from typing import NamedTuple
 
 from muster.wire.base import suggestion
 from muster_workers.base.failures import BadInput
-from muster_workers.interfaces.labels import LabelMap, as_index, is_dropped, is_unlabelled, mapped_label, plain_label
+from muster_workers.interfaces.labels import (
+    LabelMap,
+    are_named,
+    as_index,
+    is_dropped,
+    is_unlabelled,
+    mapped_label,
+    plain_label,
+)
 
 _SYNSET = re.compile(r"n\d{8}")
-_NAMELESS = re.compile(r"LABEL_\d+")
 _TRUTH = {"false": 0, "true": 1}
 
 
 class Matching(NamedTuple):
     class_of: dict[str, int]
     warnings: list[str]
+
+
+def check_class_count(classes: Sequence[str] | None, class_count: int) -> None:
+    if classes is not None and len(classes) != class_count:
+        raise BadInput(f"The model names {len(classes)} classes, but gives {class_count} logits; check `classes`")
 
 
 def match_labels(
@@ -34,9 +46,8 @@ def match_labels(
     It looks at all of them together: if the classes are named "1" to "5", a lone "1" could mean either of two.
     Labels that `is_dropped` or `is_unlabelled` picks out get no class. `limit_advice` is given if `limit` cut the data.
     """
-    if classes is not None and len(classes) != class_count:
-        raise BadInput(f"The model names {len(classes)} classes, but gives {class_count} logits; check `classes`")
-    has_names = not all(map(_NAMELESS.fullmatch, classes or []))
+    check_class_count(classes, class_count)
+    has_names = are_named(classes)
     by_name, warnings = _indices_by_name(classes or []), []
     if any(_SYNSET.fullmatch(str(each).lower()) for each in (*labels, *label_map.values(), *(data_classes or []))):
         by_name = _synsets(classes if has_names else None, class_count) | by_name

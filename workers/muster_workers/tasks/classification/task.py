@@ -13,11 +13,11 @@ from muster_workers.base.blocks import Block
 from muster_workers.data.parquet import to_parquet
 from muster_workers.interfaces.labels import is_unlabelled, unlabelled
 from muster_workers.interfaces.samples import Sample
-from muster_workers.interfaces.task import Columns, Predicted, Scores, Summary, Task, as_64_bits
+from muster_workers.interfaces.task import TRUNCATED, Columns, Predicted, Scores, Summary, Task, as_64_bits
 from muster_workers.models.capabilities import Classifier, Prepared
 from muster_workers.tasks.classification import mistakes, report
 from muster_workers.tasks.classification.confusion import Confusion
-from muster_workers.tasks.classification.labels import Matching, match_labels
+from muster_workers.tasks.classification.labels import Matching, check_class_count, match_labels
 from muster_workers.tasks.classification.metrics import CLASS_COUNT, TOP
 
 CONVERTED = "_from_probabilities"
@@ -36,6 +36,11 @@ class Classification(Task[Classifier]):
     def predict(self, samples: Iterable[Prepared]) -> Iterator[Predicted]:
         for batch in self.model.classify(samples):
             yield Predicted(batch.samples, predictions_of(torch.from_numpy(batch.logits)), batch)
+
+    def outputs(self, predicted: Predicted) -> Columns:
+        columns, names = {**predicted.columns, TRUNCATED: predicted.details.truncated}, self._classes
+        check_class_count(names, predicted.details.logits.shape[1])
+        return columns | ({"prediction_name": pa.array(names).take(columns["prediction"])} if names else {})
 
     def read_label(self, sample: Sample) -> str:
         if is_unlabelled(sample.label, self.params.label_map, self._classes):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from muster.wire.base import Document
+from muster.wire.kinds.evaluate import EvaluateParams
 from muster_workers.base.failures import BadInput
 from muster_workers.data import whole_rows
 from muster_workers.data.records import Source
@@ -21,7 +22,7 @@ class RowLister(SampleLister):
     def check_params(self, code: UserCode) -> None:
         """Refuse a function that is missing, or that does not take `task_args`."""
         params = self.params
-        if params.metrics_entrypoint:
+        if isinstance(params, EvaluateParams) and params.metrics_entrypoint:
             code.function(params.metrics_entrypoint)
         function = code.function(params.entrypoint or "")
         try:

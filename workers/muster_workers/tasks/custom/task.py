@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from muster.wire.kinds.evaluate import EvaluateParams
 from muster_workers.base.failures import UserCodeFailed, blame, on_out_of_memory
 from muster_workers.base.iterators import batched, prefetched
 from muster_workers.data import whole_rows
@@ -68,6 +69,7 @@ class Custom(Task[TorchModule]):
         yield from (saved[name].sha256.encode() for name in sorted(saved) if name.startswith((_TENSORS, _IMAGES)))
 
     def summarize(self, scores: Scores) -> Summary:
+        assert isinstance(self.params, EvaluateParams)
         if not (name := self.params.metrics_entrypoint):
             return Summary()
         function, values = self.context.code.function(name), self._all_values(scores.table)

@@ -1,5 +1,4 @@
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -8,7 +7,6 @@ from muster.wire.tasks.image_classification import ImageArgs
 from muster_workers.base.blocks import Block
 from muster_workers.data.images.decoding import looks_as_stored
 from muster_workers.interfaces.samples import Sample, as_image
-from muster_workers.interfaces.task import Scores, Summary
 from muster_workers.models.capabilities import Prepared
 from muster_workers.tasks.classification import mistakes, report
 from muster_workers.tasks.classification.metrics import CLASS_COUNT, TOP
@@ -26,9 +24,8 @@ class ImageClassification(Classification):
     def prepare(self, sample: Sample) -> object:
         return self.model.encode(as_image(sample.cells["input"], upright=self.args.upright))
 
-    def summarize(self, scores: Scores) -> Summary:
-        preprocessing = self.model.facts.preprocessing | {"upright": self.args.upright}
-        return replace(super().summarize(scores), preprocessing=preprocessing)
+    def preprocessing(self) -> dict[str, Any]:
+        return self.model.facts.preprocessing | {"upright": self.args.upright}
 
     def show(self, worst: Sequence[mistakes.Mistake]) -> Iterator[Block]:
         self.context.rank.save_artifact("mistakes.csv", mistakes.as_csv(worst, with_texts=False))

@@ -16,7 +16,7 @@ from muster_workers.base.numbers import exact
 from muster_workers.data.records import Source
 from muster_workers.interfaces.listing import SampleLister
 from muster_workers.interfaces.samples import Sample, as_text
-from muster_workers.interfaces.task import Predicted, Scores, Summary, Task, as_64_bits
+from muster_workers.interfaces.task import Predicted, Scores, Summary, Task, as_64_bits, columns_of
 from muster_workers.metrics.intervals import Estimate
 from muster_workers.models.capabilities import Likelihoods, LogLikelihood, Prepared
 
@@ -64,8 +64,7 @@ class LanguageModeling(Task[LogLikelihood]):
             each.value.sizes | _scores(answer.values, answer.tokens)
             for each, answer in zip(documents, cast(list[Likelihoods], answers), strict=True)  # Only servers refuse.
         ]
-        table = pa.Table.from_pylist(rows, _SCHEMA)
-        yield Predicted(documents, {name: table[name] for name in table.column_names})
+        yield Predicted(documents, columns_of(rows, _SCHEMA))
 
     def summarize(self, scores: Scores) -> Summary:
         counts = {name: pc.sum(scores.table[name]).as_py() for name in ("tokens", "words", "bytes")}

@@ -19,9 +19,9 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
 
 from muster.wire.base import suggestion
-from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.prompts import Prompt
 from muster.wire.redaction import redact_uri
+from muster.wire.task_params import TaskParams
 from muster.wire.tasks.lm_eval import LmEvalArgs, LmEvalTask
 from muster_workers.base.failures import BadInput, JobFailure, UserCodeFailed, blame, first_line
 from muster_workers.hub.outages import raise_if_outage
@@ -39,7 +39,7 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 class Harness:
     """A job's tasks, each with all its requests."""
 
-    def __init__(self, params: EvaluateParams, rank: RankContext, commits: Mapping[str, str]) -> None:
+    def __init__(self, params: TaskParams, rank: RankContext, commits: Mapping[str, str]) -> None:
         self.warnings: list[str] = []
         self.data = TaskData(params, rank.inputs, commits)
         self._params = params

@@ -4,18 +4,16 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.prompts import Generation
+from muster.wire.task_params import TaskParams
 from muster_workers.base.failures import BadInput
 from muster_workers.base.memory import seldom_collecting
 from muster_workers.interfaces.context import RankContext
 from muster_workers.interfaces.listing import SampleLister, unit_size
 from muster_workers.interfaces.samples import Sample, content_hash
-from muster_workers.models.user_code import UserCode
 from muster_workers.tasks.lm_eval.requests import GENERATE, requests_of
 
 if TYPE_CHECKING:
@@ -31,14 +29,8 @@ _LARGEST_FOR_A_PREFIX = 256
 
 
 class LmEvalLister(SampleLister):
+    has_own_units = True
     harness: "Harness"
-
-    def check_params(self, code: UserCode) -> None:
-        if not find_spec("lm_eval"):
-            raise BadInput(
-                f"The task {self.params.task} needs the extra of that name, which this cluster lacks. "
-                f"On its nodes, in Muster's folder: pip install '.[server,{self.params.task}]'"
-            )
 
     def own_units(self, rank: RankContext) -> Iterator[list[list[Sample]]]:
         self.harness = _harness(self.params, rank, {})
@@ -63,7 +55,7 @@ class LmEvalLister(SampleLister):
             self.warnings.append("`generation` changes nothing, since none of these tasks generates text")
 
 
-def harness_again(params: EvaluateParams, rank: RankContext, pinned: Mapping[str, Any]) -> "Harness":
+def harness_again(params: TaskParams, rank: RankContext, pinned: Mapping[str, Any]) -> "Harness":
     """Return the tasks of a plan that an earlier attempt made."""
     harness = _harness(params, rank, pinned[_COMMITS])
     if _digest(_samples_by_task(harness, params)) != pinned[_DIGEST]:
@@ -71,14 +63,14 @@ def harness_again(params: EvaluateParams, rank: RankContext, pinned: Mapping[str
     return harness
 
 
-def _harness(params: EvaluateParams, rank: RankContext, commits: Mapping[str, str]) -> "Harness":
+def _harness(params: TaskParams, rank: RankContext, commits: Mapping[str, str]) -> "Harness":
     with seldom_collecting():  # lm-eval takes seconds to import, and only rank 0 needs it.
         from muster_workers.tasks.lm_eval.harness import Harness
 
         return Harness(params, rank, commits)
 
 
-def _samples_by_task(harness: "Harness", params: EvaluateParams) -> dict[str, list[Sample]]:
+def _samples_by_task(harness: "Harness", params: TaskParams) -> dict[str, list[Sample]]:
     """Number the documents by task name and `doc_id`, with gaps for those that `limit` leaves out."""
     found, first, generation = dict[str, list[Sample]](), 0, params.generation or Generation()
     for name in sorted(harness.tasks):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from muster.wire.kinds.evaluate import Answers, Usage
+from muster.wire.kinds.evaluate import Answers, EvaluateParams, Usage
 from muster.wire.prompts import THINK_END, Prompt
 from muster_workers.base.blocks import Table
 from muster_workers.base.failures import BadInput
@@ -55,6 +55,7 @@ class _Asked(NamedTuple):
 
 class LmEval(Task[Generator]):
     lister = LmEvalLister
+    params: EvaluateParams
     _scoring: "Scoring"
 
     def __init__(self, model: Generator, context: TaskContext) -> None:
@@ -139,7 +140,6 @@ class LmEval(Task[Generator]):
             ],
             truncated=counts["truncated"],
             estimates=scoring.estimates,
-            prompting=self._settings(),
             versions=versions_of("lm_eval", "datasets"),
             fields={
                 "usage": Usage.model_validate(counts),
@@ -225,7 +225,7 @@ class LmEval(Task[Generator]):
         digest = int.from_bytes(hashlib.sha256(json.dumps(row).encode()).digest()[:8], signed=True)
         return row | {_DIGEST: digest} | {f"#{name}": count for name, count in counts.items()}
 
-    def _settings(self) -> dict[str, Any]:
+    def prompting(self) -> dict[str, Any]:
         """Return the settings in force. One in which the tasks differ has each task's value."""
         prompt, by_task = self.params.prompt or Prompt(), defaultdict[str, dict[str, Any]](dict)
         for task, facts in self._scoring.result.tasks.items():

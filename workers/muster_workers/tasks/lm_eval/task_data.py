@@ -10,8 +10,8 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.redaction import redact_uri
+from muster.wire.task_params import TaskParams
 from muster.wire.uris import hub_reference
 from muster_workers.base.failures import BadInput, first_line
 from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable
@@ -30,7 +30,7 @@ _NUMBERS = {int: re.compile(r"\s*-?(0|[1-9]\d{0,17})\s*"), float: re.compile(r"\
 
 
 class TaskData:
-    def __init__(self, params: EvaluateParams, inputs: Inputs, commits: Mapping[str, str]) -> None:
+    def __init__(self, params: TaskParams, inputs: Inputs, commits: Mapping[str, str]) -> None:
         """`commits` are those that an earlier attempt read."""
         self.given: dict[str, dict[str, str]] = params.parsed_task_args().datasets
         self.commits = dict(commits)

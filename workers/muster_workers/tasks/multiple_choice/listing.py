@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from muster.wire.kinds.evaluate import EvaluateParams
+from muster.wire.task_params import TaskParams
 from muster_workers.data.cell_refs import Unreadable
 from muster_workers.data.formats.delimited import Column, plain_name
 from muster_workers.data.inputs import Inputs
@@ -19,7 +19,7 @@ _ONE_CHOICE = re.compile(r"((?:choice|option|ending|answer|sol)_?|)([a-z]|\d{1,2
 
 
 class QuestionLister(PromptLister):
-    def __init__(self, params: EvaluateParams, inputs: Inputs, *, of_shots: bool = False) -> None:
+    def __init__(self, params: TaskParams, inputs: Inputs, *, of_shots: bool = False) -> None:
         super().__init__(params, inputs, of_shots=of_shots)
         self._answers = AnswerKey(params.label_map)
 
@@ -38,7 +38,7 @@ class QuestionLister(PromptLister):
     def sample_of(self, number: int, name: str, cells: dict[str, Any], source: Source) -> Sample:
         target = cells_for("target", cells)  # A class's number says which choice it is, and its name may not.
         sample = super().sample_of(number, name, cells, source)
-        if self.prompt.target:
+        if self.prompt.target and self.reads_target:
             with suppress(Unreadable):  # It then has no label, and is skipped for that.
                 sample = sample._replace(label=filled(self.prompt.target, target).strip())
         return sample._replace(cells=with_choices(sample.cells))
@@ -51,8 +51,12 @@ class QuestionLister(PromptLister):
 
     def note(self, sample: Sample) -> None:
         super().note(sample)
-        if sample.cells["choices"]:
+        if sample.cells["choices"] and self.params.has_labels:
             self._answers.note(sample.label, sample.cells, sample.name)
+
+    def note_shot(self, shot: Sample) -> None:
+        if shot.cells["choices"] and not self.params.has_labels:  # Only the shots can show how labels are written.
+            self._answers.note(shot.label, shot.cells, shot.name)
 
     def conclude(self) -> list[str]:
         self.contents.answer_reading = self._answers.reading

@@ -1,7 +1,7 @@
 """The prediction is the choice that a language model finds likeliest after the question."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +12,7 @@ from muster_workers.interfaces.labels import unlabelled
 from muster_workers.interfaces.sample_browser import samples_block
 from muster_workers.interfaces.samples import Sample, as_text, content_hash
 from muster_workers.interfaces.task import (
+    TRUNCATED,
     Columns,
     Predicted,
     Scores,
@@ -82,6 +83,12 @@ class MultipleChoice(Task[LogLikelihood]):
         prompts = {"prompt": [each.value.prompt for each in questions]} if self.params.prompt else {}
         yield Predicted(questions, {**columns, **prompts}, log_shares)
 
+    def outputs(self, predicted: Predicted) -> Columns:
+        return {TRUNCATED if name == "truncated" else name: column for name, column in predicted.columns.items()}
+
+    def prompting(self) -> dict[str, Any]:
+        return self._prompter.settings()
+
     def read_label(self, sample: Sample) -> int:
         _choices_of(sample)  # A label means nothing without them.
         if has_no_answer(sample.label, sample.cells, self.params.label_map):
@@ -102,7 +109,6 @@ class MultipleChoice(Task[LogLikelihood]):
         if prompt := self.params.prompt:
             summary.report = [*summary.report, samples_block(scores)]
             summary.warnings += [*about_scoring_reasoning(self.model, prompt), *about_truncation(summary.truncated)]
-            summary.prompting = self._prompter.settings()
         return summary
 
     def summary_columns(self, schema: pa.Schema) -> list[str]:

@@ -6,9 +6,9 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.prompts import Prompt
 from muster.wire.redaction import redact_uri
+from muster.wire.task_params import TaskParams
 from muster.wire.templates import columns_in
 from muster_workers.base.failures import BadInput
 from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable
@@ -26,7 +26,7 @@ from muster_workers.tasks.prompting.prompter import SHOTS, question_of
 class PromptLister(SampleLister, ABC):
     """A template stands for its role. A sample has the cells that it reads under `template NAME` or `target NAME`."""
 
-    def __init__(self, params: EvaluateParams, inputs: Inputs, *, of_shots: bool = False) -> None:
+    def __init__(self, params: TaskParams, inputs: Inputs, *, of_shots: bool = False) -> None:
         """A lister `of_shots` reads only the columns that a shot shows."""
         super().__init__(params, inputs)
         self.prompt = params.prompt or Prompt()
@@ -34,7 +34,9 @@ class PromptLister(SampleLister, ABC):
         self._class_names: dict[str, dict[int, str]] = {}
         self._always_empty = set(columns_in(self.prompt.template or ""))
         replaced = {"input": self.prompt.template, "label": self.prompt.target}
-        self.roles = {name: role for name, role in self.roles.items() if not replaced.get(name)}
+        roles = params.task_spec.roles if of_shots else params.roles
+        self.roles = {name: role for name, role in roles.items() if not replaced.get(name)}
+        self.reads_target = "label" in roles and bool(self.prompt.target)
 
     @abstractmethod
     def answer_of(self, shot: Sample) -> str:
@@ -44,7 +46,7 @@ class PromptLister(SampleLister, ABC):
         """Return the columns that are read besides those of the roles, by their keys among a sample's cells."""
         return {
             f"{use} {name}": Column(f"prompt.{use}", name, ())
-            for use in ("template", "target")
+            for use in ("template", *["target"] * self.reads_target)
             for name in columns_in(getattr(self.prompt, use) or "")
         }
 
@@ -73,6 +75,9 @@ class PromptLister(SampleLister, ABC):
     def note(self, sample: Sample) -> None:
         self._always_empty = {name for name in self._always_empty if sample.cells[f"template {name}"] == ""}
 
+    def note_shot(self, shot: Sample) -> None:
+        """Take note of a shot. All are noted before the first `answer_of`."""
+
     def conclude(self) -> list[str]:
         self.warnings += [
             f"The template's column {name!r} is empty in all samples" for name in sorted(self._always_empty)
@@ -84,8 +89,10 @@ class PromptLister(SampleLister, ABC):
         return super().conclude()
 
     def _shots(self, count: int, uri: str) -> list[Any]:
-        shots = []
-        for sample in islice(self._samples_of(uri), count):
+        shots, samples = [], list(islice(self._samples_of(uri), count))
+        for sample in samples:
+            self.note_shot(sample)
+        for sample in samples:
             try:
                 shot = self._with_contents(sample)
                 shots.append([question_of(self.prompt, shot), self.answer_of(shot)])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from muster.wire.kinds.evaluate import EvaluateParams
+from muster.wire.task_params import TaskParams
 from muster.wire.tasks.text_generation import OUTPUT, GenerationArgs
 from muster.wire.templates import columns_in
 from muster_workers.base.failures import BadInput
@@ -28,12 +28,12 @@ CODE_BEFORE = "code_before"
 
 
 class GenerationLister(PromptLister):
-    def __init__(self, params: EvaluateParams, inputs: Inputs, *, of_shots: bool = False) -> None:
+    def __init__(self, params: TaskParams, inputs: Inputs, *, of_shots: bool = False) -> None:
         super().__init__(params, inputs, of_shots=of_shots)
         self._args: GenerationArgs = params.parsed_task_args()
         self._recorded = None if of_shots else params.recorded_column
         self._latest_number = -1
-        self._all_spell_lists = True
+        self._all_spell_lists = params.has_labels
         self._has_floats = False
         if self._args.wanted == [JUDGE] and not params.columns.label and not of_shots:
             self.roles = {name: role for name, role in self.roles.items() if name != "label"}
@@ -90,6 +90,8 @@ class GenerationLister(PromptLister):
         self.contents.pinned |= {key: True for key, cell in holds_lists.items() if isinstance(cell, list)}
         if sample.cells.get(CODE_BEFORE) or code_in([self.prompt.template, *question_cells(sample)]):
             self.contents.pinned[CODE_BEFORE] = True
+        if not self.params.has_labels:
+            return
         with suppress(Unreadable):  # The rank that scores it says why.
             if isinstance(label := label_of(self.prompt, sample), list):
                 self.contents.pinned[SEVERAL_LABELS] = True

@@ -1,19 +1,18 @@
 """Finds the answer in a text, and scores one answer against one that is right."""
 
 import re
-import string
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
 from typing import Any
 
+from muster_workers.metrics.answers import overlap, words_of
+
 _DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3}){1,30}|\d{1,100})"
 _NUMBER = re.compile(
     rf"([-+]?)[$€£]?((?:{_DIGITS}(?:\.\d{{1,100}})?|\.\d{{1,100}})(?:[eE][-+]?\d{{1,3}})?|\d{{1,100}}/[1-9]\d{{0,99}})"
 )
-_ARTICLE = re.compile(r"\b(?:a|an|the)\b")
-_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def extracted(pattern: str | None, text: str) -> str | None:
@@ -44,11 +43,7 @@ def number_match(answer: str, right: str) -> bool:
 
 def f1(answer: str, right: str) -> float:
     """Return SQuAD's F1 of the two bags of words, which ignores case, punctuation and English articles."""
-    ours, theirs = (
-        Counter(_ARTICLE.sub(" ", each.lower().translate(_WITHOUT_PUNCTUATION)).split()) for each in (answer, right)
-    )
-    words = ours.total() + theirs.total()
-    return 2 * (ours & theirs).total() / words if words else float(bool(answer) == bool(right))
+    return overlap(words_of(answer), words_of(right), of_nothing=float(bool(answer) == bool(right)))
 
 
 def rouge_l(answer: str, right: str) -> float:

@@ -1,14 +1,14 @@
 """Each metric is the mean of its column, except those that are computed over the whole corpus."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from muster.wire.kinds.evaluate import EvaluateResult
 from muster.wire.tasks.text_generation import PASS_AT
-from muster_workers.interfaces.task_metrics import Answer, TaskMetrics, mean_of
+from muster_workers.interfaces.task_metrics import TextMetrics, mean_of
 from muster_workers.metrics.base import Metric
 from muster_workers.metrics.bounds import Array
 from muster_workers.metrics.corpus import CorpusScore
@@ -21,7 +21,7 @@ STATISTICS = "_statistics"
 """What follows a corpus metric's name in that of its column."""
 
 
-class GenerationMetrics(TaskMetrics):
+class GenerationMetrics(TextMetrics):
     advice_on_different_data = "Two prompts can be compared if their templates read the same columns"
 
     def columns(self, schema: pa.Schema) -> list[str]:
@@ -43,18 +43,8 @@ class GenerationMetrics(TaskMetrics):
             own |= {f"judge.{name}": value for name, value in judge.items() if name != "endpoint"}
         return super().method(result, own)
 
-    def answer_columns(self, schema: pa.Schema) -> list[str]:
-        return [name for name in ("label", "prediction") if name in schema.names]
-
-    def answer(self, row: dict[str, Any], verdict: str) -> Answer:
-        return Answer(_shown(row["label"]) if "label" in row else None, _shown(row["prediction"]))
-
 
 def corpus_metric(name: str) -> "CorpusMetric":
     from muster_workers.tasks.text_generation.corpus import BY_NAME  # `make gpu` runs without sacreBLEU.
 
     return BY_NAME[name]
-
-
-def _shown(texts: str | list[str | None] | None) -> str:
-    return " | ".join(each or "" for each in (texts if isinstance(texts, list) else [texts]))[:200]

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from muster.wire.kinds.evaluate import Answers
 from muster.wire.tasks.text_generation import GenerationArgs
+from muster_workers.interfaces.task import TRUNCATED
 from muster_workers.models.capabilities import Completion
 from muster_workers.tasks.text_generation.judge import Verdict
 from muster_workers.tasks.text_generation.listing import CODE_BEFORE, JUDGE
@@ -28,6 +29,7 @@ COUNTERS = (
     "judge_output_tokens",
 )
 """Each has a column `#NAME`, which is summed for the result. No column that starts with # is published."""
+_UNSCORED = ("prompt", "output", "prediction", "finish_reason", TRUNCATED)
 
 
 class Answered(NamedTuple):
@@ -69,22 +71,21 @@ class Scorer:
         types |= {CODE_BEFORE: pa.list_(pa.string())} if has_code else {}
         types |= dict.fromkeys([DIGEST, *(f"#{name}" for name in COUNTERS)], pa.int64())
         self.schema = pa.schema({name: each for name, each in types.items() if has_labels or name != "label"})
+        self.unscored_schema = pa.schema({name: types[name] for name in _UNSCORED})
         self._several_labels, self._several_outputs = several_labels, several_outputs
+
+    def unscored_row(self, answered: Answered) -> dict[str, Any]:
+        found = [extracted(self._args.extract, answer or "") for answer in answered.answers]
+        is_cut = any(each.truncated for each in answered.completions)
+        return self._answers(answered, found) | {"prompt": answered.prompt, TRUNCATED: int(is_cut)}
 
     def row(self, answered: Answered, targets: list[str]) -> dict[str, Any]:
         found = [extracted(self._args.extract, answer or "") for answer in answered.answers]
-        predictions = [each and each.strip() for each in found]
         metrics, right = self._metrics(answered, found, targets)
-        of_each: dict[str, Sequence[str | None]] = {
-            "output": [each.text for each in answered.completions],
-            "prediction": predictions,
-            "finish_reason": [each.finish_reason for each in answered.completions],
-            **({"judge_output": [each.reply.text for each in answered.verdicts]} if self._args.judge else {}),
-        }
-        row: dict[str, Any] = {name: values if self._several_outputs else values[0] for name, values in of_each.items()}
+        row = self._answers(answered, found)
         row |= {"label": targets if self._several_labels else next(iter(targets), None), "correct": right, **metrics}
         digest = hashlib.sha256(json.dumps(row, sort_keys=True).encode()).digest()
-        counts = {f"#{name}": count for name, count in self._counts(answered, predictions).items()}
+        counts = {f"#{name}": count for name, count in self._counts(answered, found).items()}
         return (
             row
             | counts
@@ -94,6 +95,15 @@ class Scorer:
                 DIGEST: int.from_bytes(digest[:8], signed=True),
             }
         )
+
+    def _answers(self, answered: Answered, found: Sequence[str | None]) -> dict[str, Any]:
+        of_each: dict[str, Sequence[str | None]] = {
+            "output": [each.text for each in answered.completions],
+            "prediction": [each and each.strip() for each in found],
+            "finish_reason": [each.finish_reason for each in answered.completions],
+            **({"judge_output": [each.reply.text for each in answered.verdicts]} if self._args.judge else {}),
+        }
+        return {name: values if self._several_outputs else values[0] for name, values in of_each.items()}
 
     def _metrics(
         self, answered: Answered, found: Sequence[str | None], targets: list[str]

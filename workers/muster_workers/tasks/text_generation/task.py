@@ -27,6 +27,7 @@ from muster_workers.interfaces.task import (
     TaskContext,
     Unanswered,
     as_64_bits,
+    columns_of,
 )
 from muster_workers.models.capabilities import Completion, Decoding, Generator, Prepared, Refused
 from muster_workers.models.stopping import answer_start, opens_reasoning
@@ -77,7 +78,7 @@ class TextGeneration(Task[Generator]):
             top_p=generation.top_p or 1,
         )
         self._is_recorded = bool(self.params.recorded_column)
-        self._has_labels = bool(
+        self._has_labels = self.params.has_labels and bool(
             self.args.wanted != [JUDGE] or self.params.columns.label or self._prompter.prompt.target
         )
         self._judging = Judging(self.args.judge, context) if self.args.judge else None
@@ -130,8 +131,10 @@ class TextGeneration(Task[Generator]):
         yield Predicted([sample for sample, _ in answered], {}, [outcome for _, outcome in answered])
 
     def score(self, predicted: Predicted, labels: Sequence[list[str]]) -> Columns:
-        table = pa.Table.from_pylist(list(map(self._scorer.row, predicted.details, labels)), self._scorer.schema)
-        return dict(zip(table.column_names, table.columns, strict=True))
+        return columns_of(list(map(self._scorer.row, predicted.details, labels)), self._scorer.schema)
+
+    def outputs(self, predicted: Predicted) -> Columns:
+        return columns_of(list(map(self._scorer.unscored_row, predicted.details)), self._scorer.unscored_schema)
 
     def summarize(self, scores: Scores) -> Summary:
         counts = {name: pc.sum(scores.table[f"#{name}"]).as_py() for name in COUNTERS}
@@ -152,7 +155,6 @@ class TextGeneration(Task[Generator]):
                 *warnings.about_truncation(counts["truncated"]),
             ],
             truncated=counts["truncated"],
-            prompting=self._prompter.settings() | self._settings(),
             versions=versions_of(*(_LIBRARIES[name] for name in self.args.wanted if name in _LIBRARIES)),
             fields={"answers": answers, **usage},
         )
@@ -218,14 +220,14 @@ class TextGeneration(Task[Generator]):
                 outcome = next((each for each in own if isinstance(each, Refused)), outcome._replace(verdicts=given))
             yield outcome
 
-    def _settings(self) -> dict[str, Any]:
+    def prompting(self) -> dict[str, Any]:
         names = ("think_end", "stop", *(() if self._is_recorded else ("max_new_tokens", "temperature", "top_p")))
         settings = {f"generation.{name}": getattr(self._decoding, name) for name in names}
         if self._decoding.temperature:
             settings |= {"generation.n": self._answers_to_a_prompt, "seed": self.params.seed}
         if self._judging and (revision := self._judging.model.facts.revision):
             settings["judge.revision"] = revision
-        return settings
+        return self._prompter.settings() | settings
 
 
 def _seed(*numbers: int) -> int:

@@ -13,12 +13,15 @@ from muster_workers.interfaces.samples import Sample
 _SCHEMA = pa.schema({"index": pa.int64()} | dict.fromkeys(("name", "label", "cells", "places"), pa.large_string()))
 _LABEL = ""
 """The key of a label among the cells. No role has it, and a column without a name is never read."""
+_KEPT = "\0"
+"""What a kept column's name follows among the cells. No text file may hold this character."""
 
 
 def to_rows(samples: Sequence[Sample]) -> pa.Table:
     rows = []
     for sample in samples:
         cells, label = all_cells(sample), storable(sample.label) if isinstance(sample.label, str) else ""
+        cells = cells | {_KEPT + name: cell for name, cell in sample.kept.items()}
         refs = [role for role, cell in cells.items() if isinstance(cell, CellRef)]
         rows.append((sample.number, storable(sample.name), label, json.dumps(cells), json.dumps(refs)))
     return table_of(rows, _SCHEMA)
@@ -29,7 +32,8 @@ def from_rows(rows: pa.Table) -> list[Sample]:
     for number, name, label, text, refs in zip(*rows.to_pydict().values(), strict=True):
         cells = json.loads(text)
         cells |= {role: CellRef(*cells[role]) for role in json.loads(refs)}
-        samples.append(with_cells(Sample(number, name, label, {}), cells))
+        kept = {key.removeprefix(_KEPT): cells.pop(key) for key in list(cells) if key.startswith(_KEPT)}
+        samples.append(with_cells(Sample(number, name, label, {}, kept=kept), cells))
     return samples
 
 

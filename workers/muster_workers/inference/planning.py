@@ -7,19 +7,19 @@ from itertools import islice
 from typing import ClassVar, NamedTuple, Self
 
 from muster.wire.base import added_field
-from muster.wire.kinds.evaluate import MOST_CLASSES, EvaluateParams
 from muster.wire.redaction import redact_uri
+from muster.wire.task_params import MOST_CLASSES, TaskParams
 from muster_workers.base.failures import BadInput
 from muster_workers.data.cell_refs import CellRef
 from muster_workers.data.datasets import Dataset
 from muster_workers.data.formats.webdataset import Index
 from muster_workers.data.inputs import Inputs, file_name
 from muster_workers.data.text import TextFile
+from muster_workers.inference.sampling import simple_sample, stratified_sample
 from muster_workers.interfaces.context import RankContext
 from muster_workers.interfaces.listing import Contents, SampleLister, unit_size
 from muster_workers.interfaces.plans import MOST_WARNINGS, Plan
 from muster_workers.interfaces.samples import Sample
-from muster_workers.kinds.evaluate.sampling import simple_sample, stratified_sample
 from muster_workers.models.backend import Pin
 from muster_workers.models.capabilities import WHOLE, Part
 
@@ -28,11 +28,13 @@ SCORING_VERSION = 2
 
 _SORT_WINDOW_BATCHES = 256
 _SORT_WINDOW_TOKENS = 2**23
+_UNITS_OF_LARGE_DATA = 32  # Each is a file, so they grow with the data.
+_MOST_BATCHES_IN_A_SHARD = 64  # A rank holds a whole shard in memory.
 _SHORT_TEXT_CHARACTERS = 512
 _TOKEN = re.compile(r"\w{1,8}|[^\w\s]")
 
 
-class EvaluatePlan(Plan):
+class TaskPlan(Plan):
     unhashed: ClassVar[set[str]] = Plan.unhashed | {"columns", "limit_advice"}
 
     contents: Contents
@@ -91,6 +93,7 @@ class Planner:
         self._dataset = dataset
         self._index_of = index_of
         self._listed = 0
+        self.revision = dataset.revision
         self.limit_advice = ""
         self.warnings: list[str] = []
 
@@ -101,13 +104,7 @@ class Planner:
             seen += sum(weight for _, weight, _ in window)
             size = unit_size(seen, batch_size)
             window.sort(key=lambda entry: -entry[0])
-            groups, filled = list[Group](), size
-            for _, weight, sample in window:
-                if filled >= size:
-                    groups.append(Group([], math.ceil(weight / size)))
-                    filled = 0
-                groups[-1].samples.append(sample)
-                filled += weight
+            groups = _filled(window, size)
             self._lister.contents.stretches.append(sum(group.parts for group in groups))
             for samples, parts in groups:
                 yield Group(sorted(samples, key=lambda sample: sample.number), parts)
@@ -118,7 +115,9 @@ class Planner:
         for sample in samples:
             length = sum(map(_rough_tokens, sample.cells.values())) if of_texts else 0
             window.append((length, self._lister.weight(length), sample))
-            tokens += sum(len(cell) // 4 for cell in sample.cells.values() if isinstance(cell, str))
+            tokens += sum(
+                len(cell) // 4 for cell in (*sample.cells.values(), *sample.kept.values()) if type(cell) is str
+            )
             if len(window) == _SORT_WINDOW_BATCHES * self._params.batch_size or tokens > _SORT_WINDOW_TOKENS:
                 yield window
                 window, tokens = [], 0
@@ -140,7 +139,9 @@ class Planner:
 
     def _samples(self) -> Iterator[Sample]:
         lister, contents = self._lister, self._lister.contents
-        for source in self._dataset.sources(lister.header(), self._index_of, document=lister.document):
+        header = lister.header()
+        lines = not self._params.has_labels and len(header) == 1 and not header[0].given
+        for source in self._dataset.sources(header, self._index_of, document=lister.document, lines=lines):
             missing_before = contents.missing_from_source
             prefix = f"{file_name(source.uri)}, " if self._dataset.has_several_tables else ""
             for sample in lister.samples(source, self._listed, prefix):
@@ -156,7 +157,19 @@ class Planner:
         self.warnings = list(dict.fromkeys([*self._dataset.warnings, *self._lister.conclude()]))[:MOST_WARNINGS]
 
 
-class PlannerWithoutData:
+class OrderedPlanner(Planner):
+    """Makes each unit a run of consecutive samples, so that the units' outputs are in the data's order."""
+
+    def groups(self) -> Iterator[Group]:
+        batch_size, seen = self._params.batch_size, 0
+        for window in self._sort_windows(self._noted(self._limited(self._samples()))):
+            seen += sum(weight for _, weight, _ in window)
+            batches = min(seen // _UNITS_OF_LARGE_DATA // batch_size, _MOST_BATCHES_IN_A_SHARD)
+            size = max(unit_size(seen, batch_size), batches * batch_size)
+            yield from (Group(samples) for samples, _ in _filled(window, size))
+
+
+class OwnUnitsPlanner:
     """Stands for `Planner` where a task finds and groups its samples by itself."""
 
     limit_advice = ""
@@ -164,21 +177,35 @@ class PlannerWithoutData:
     def __init__(self, lister: SampleLister, rank: RankContext) -> None:
         self._lister = lister
         self._rank = rank
+        self.revision: str | None = None
         self.warnings: list[str] = []
 
     def groups(self) -> Iterator[Group]:
         for units in self._lister.own_units(self._rank):
             self._lister.contents.stretches.append(len(units))
             yield from (Group(sorted(samples, key=lambda sample: sample.number)) for samples in units)
+        self.revision = self._lister.data_revision
         self.warnings = list(dict.fromkeys(self._lister.conclude()))[:MOST_WARNINGS]
 
 
-def shuffles(params: EvaluateParams, dataset: Dataset) -> bool:
+def _filled(window: Iterable[tuple[int, int, Sample]], size: int) -> list[Group]:
+    """Fill one group after another, until its samples weigh `size`."""
+    groups, filled = list[Group](), size
+    for _, weight, sample in window:
+        if filled >= size:
+            groups.append(Group([], math.ceil(weight / size)))
+            filled = 0
+        groups[-1].samples.append(sample)
+        filled += weight
+    return groups
+
+
+def shuffles(params: TaskParams, dataset: Dataset) -> bool:
     """Return whether `limit` takes a random sample."""
     return dataset.is_ordered_by_label if params.shuffle is None else params.shuffle
 
 
-def class_names(params: EvaluateParams, inputs: Inputs) -> list[str] | None:
+def class_names(params: TaskParams, inputs: Inputs) -> list[str] | None:
     """Return the names that the param `classes` lists, or that its file has on its lines."""
     if not isinstance(params.classes, str):
         return params.classes

@@ -6,8 +6,8 @@ from muster.wire.uris import scheme_of
 from muster_workers.data.cell_refs import CellReader, CellRef
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.text import decoded
+from muster_workers.inference.stored_samples import all_cells, with_cells
 from muster_workers.interfaces.samples import Sample
-from muster_workers.kinds.evaluate.stored_samples import all_cells, with_cells
 
 
 class SampleReader:

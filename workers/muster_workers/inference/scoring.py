@@ -1,6 +1,6 @@
 """Takes one unit's samples through a task: reads their files, then prepares, predicts and scores them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import torch
 
-from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.redaction import redact_uri
-from muster_workers.base.failures import BadInput, JobFailure, blame
+from muster.wire.task_params import TaskParams
+from muster_workers.base.failures import BadInput, JobFailure, UserCodeFailed, blame
 from muster_workers.base.iterators import mapped
 from muster_workers.base.meter import Meter
 from muster_workers.data.cell_refs import Unreadable
+from muster_workers.inference.reading import SampleReader, with_texts
+from muster_workers.inference.stored_samples import all_cells, storable
 from muster_workers.interfaces.labels import is_dropped
 from muster_workers.interfaces.samples import Sample
 from muster_workers.interfaces.task import Task, Unanswered
-from muster_workers.kinds.evaluate import predictions
-from muster_workers.kinds.evaluate.reading import SampleReader, with_texts
-from muster_workers.kinds.evaluate.stored_samples import all_cells, storable
 from muster_workers.models.capabilities import Part, Prepared
 
 Skipped = tuple[int, str, str]
@@ -31,6 +30,7 @@ DROPPED = "`label_map` drops its label"
 REFUSED = "the model refused it: "
 
 _BATCHES_READ_AHEAD = 3
+_OTHER_TYPES = "The task gave one name values of different types"
 
 
 class _Readable(NamedTuple):
@@ -58,7 +58,7 @@ class _Reading(NamedTuple):
 class UnitScorer:
     """Scores one rank's units. It fails the job as soon as this rank alone has skipped too many samples."""
 
-    def __init__(self, params: EvaluateParams, reader: SampleReader, meter: Meter, failure: type[JobFailure]) -> None:
+    def __init__(self, params: TaskParams, reader: SampleReader, meter: Meter, failure: type[JobFailure]) -> None:
         """`failure` is what an error in the model's preprocessing counts as."""
         self._params = params
         self._reader = reader
@@ -89,12 +89,13 @@ class UnitScorer:
                 del log.readable[predicted.sample.number]
                 self._skip(log, predicted.sample.number, predicted.sample.name, f"{REFUSED}{predicted.reason}")
             elif numbers := [sample.number for sample in predicted.samples]:
-                columns = task.score(predicted, [log.readable[number].label for number in numbers])
+                labels = [log.readable[number].label for number in numbers]
+                columns = task.score(predicted, labels) if self._params.has_labels else task.outputs(predicted)
                 tables.append(pa.table({"index": numbers, **columns}))
                 scored += len(numbers)
                 meter.advance(done_before + scored - meter.done)  # The model may have counted them already.
         meter.advance(done_before + len(samples) - meter.done)
-        table = predictions.joined(tables) if tables else pa.table({"index": []})
+        table = joined(tables) if tables else pa.table({"index": []})
         if table["index"].to_pylist() != list(log.readable) or next(prepared, None):
             raise RuntimeError(f"`predict` of {type(task).__name__} must yield each of its samples exactly once")
         if not tables:
@@ -149,21 +150,35 @@ class UnitScorer:
                     if isinstance(cell, Unreadable):
                         raise cell
                 decoded = decoded_for_task(sample, self._params)
-                readable = _Readable(sample.name, task.sample_hash(sample), task.read_label(decoded))
+                label = task.read_label(decoded) if self._params.has_labels else None
+                readable = _Readable(sample.name, task.sample_hash(sample), label)
                 return sample, readable, task.prepare(decoded._replace(label=""))
             except Unreadable as reason:
                 return sample, reason, None
 
 
-def decoded_for_task(sample: Sample, params: EvaluateParams) -> Sample:
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """Join the tables in the order of `index`. A task may give whole numbers in one batch and fractions in the next."""
+    with blame(UserCodeFailed, _OTHER_TYPES):
+        return pa.concat_tables(tables, promote_options="permissive").sort_by("index")
+
+
+def unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Return the schema that `joined` would give tables of these."""
+    with blame(UserCodeFailed, _OTHER_TYPES):
+        return pa.unify_schemas(list(dict.fromkeys(schemas)), promote_options="permissive")
+
+
+def decoded_for_task(sample: Sample, params: TaskParams) -> Sample:
     """Return the sample with its files as texts for a task on texts. Other tasks get their bytes."""
     return with_texts(sample, params.encoding) if params.task_spec.input_holds == "text" else sample
 
 
-def check_skipped(params: EvaluateParams, count: int, latest: Skipped) -> None:
+def check_skipped(params: TaskParams, count: int, latest: Skipped) -> None:
     if count > params.max_skipped:
         _, name, reason = latest
+        verb, data = "score" if params.has_labels else "predict", redact_uri(params.data or params.task)
         raise BadInput(
-            f"Cannot score the sample {name} of {redact_uri(params.data or params.task)}: {reason}. To leave out "
+            f"Cannot {verb} the sample {name} of {data}: {reason}. To leave out "
             f"unreadable samples, raise `max_skipped` (now {params.max_skipped})"
         )

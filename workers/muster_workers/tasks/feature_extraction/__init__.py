@@ -1,0 +1,1 @@
+"""The task that gives each text or image a vector."""

@@ -1,0 +1,1 @@
+"""The task that finds the objects in an image."""

@@ -1,0 +1,1 @@
+"""The task that finds an answer in a context."""

@@ -1,0 +1,1 @@
+"""The task that compares the vectors of two texts."""

@@ -1,0 +1,1 @@
+"""The task that ranks a corpus for each query."""

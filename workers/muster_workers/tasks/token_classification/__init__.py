@@ -1,0 +1,1 @@
+"""The task that tags each word."""
