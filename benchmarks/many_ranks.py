@@ -22,7 +22,7 @@ from benchmarks.measuring import meets
 from muster_service.boot import embedded_ray
 from muster_service.policy.packing import Amount, Node
 from muster_service.settings import Deployment, Settings
-from muster_service.store import records
+from muster_service.store import endings, records
 from muster_service.store.database import Database
 from muster_service.store.migrations import migrate
 from muster_workers.base.messages import ActorLocation, Heartbeat, Prepared
@@ -134,7 +134,7 @@ async def measure(database, url, folder, node_count, gang_size):
     assert {store.get(job).attempt for job in jobs[::20]} == {1}
     assert store.do(records.log_page, jobs[-1]).text.count("loss") >= gang_size * (MEASURED_S // LINE_EVERY_S)
 
-    store.do(records.cancel, jobs[0])
+    store.do(endings.cancel, jobs[0])
     started = time.monotonic()
     while len((await running.occupancy()).running) == len(jobs):
         await asyncio.sleep(0.02)

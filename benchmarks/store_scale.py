@@ -14,6 +14,7 @@ from muster.wire.requests import parse_job
 from muster_service.store import attempts, queue, records, schema, submissions
 from muster_service.store.database import Database
 from muster_service.store.migrations import migrate
+from muster_service.store.search import Filters
 from muster_service.store.submissions import Idempotency, Submission
 from tests.support.servers import postgres_server
 
@@ -76,11 +77,11 @@ OPERATIONS = {
     "list, a deep page": lambda connection: records.page(connection, limit=50, cursor=500),
     "list by state": lambda connection: records.page(connection, limit=50, state="queued"),
     "list by state, none match": lambda connection: records.page(connection, limit=50, state="failed"),
-    "list by owner": lambda connection: records.page(connection, limit=50, owner="b"),
+    "list by owner": lambda connection: records.page(connection, Filters(owner="b"), limit=50),
     "list by kind": lambda connection: records.page(connection, limit=50, kind="analyze"),
-    "list by label": lambda connection: records.page(connection, limit=50, labels=[("team", "b")]),
-    "list by label's key": lambda connection: records.page(connection, limit=50, labels=[("team", None)]),
-    "list by label, none match": lambda connection: records.page(connection, limit=50, labels=[("team", "z")]),
+    "list by label": lambda connection: records.page(connection, Filters(labels=[("team", "b")]), limit=50),
+    "list by label's key": lambda connection: records.page(connection, Filters(labels=[("team", None)]), limit=50),
+    "list by label, none match": lambda connection: records.page(connection, Filters(labels=[("team", "z")]), limit=50),
 }
 
 

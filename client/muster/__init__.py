@@ -26,14 +26,18 @@ if TYPE_CHECKING:
     from muster._sdk.job import Job
     from muster._sdk.local import local
     from muster.wire.cluster import ClusterInfo
+    from muster.wire.comparisons import Comparison, Verdict
     from muster.wire.jobs import Artifact, Checkpoint, ErrorCode, JobError, JobInfo, Progress, Resources, State
     from muster.wire.kinds.analyze import AnalyzeResult
     from muster.wire.kinds.check import CheckResult
     from muster.wire.kinds.download import DownloadResult
-    from muster.wire.kinds.evaluate import Comparison, EvaluateResult
+    from muster.wire.kinds.evaluate import EvaluateResult
+    from muster.wire.kinds.gate import GateResult
     from muster.wire.kinds.netcheck import NetcheckResult
     from muster.wire.kinds.predict import PredictResult
     from muster.wire.kinds.run import RunResult
+    from muster.wire.kinds.sweep import SweepResult
+    from muster.wire.leaderboard import LeaderboardTable
     from muster.wire.samples import ScoredSample
 
 # Imported on first use, so that neither `muster --help` nor a rank pays for httpx and every kind's types.
@@ -45,12 +49,16 @@ _NAMES_BY_MODULE = {
     "wire.kinds.analyze": ["AnalyzeResult"],
     "wire.kinds.check": ["CheckResult"],
     "wire.cluster": ["ClusterInfo"],
+    "wire.comparisons": ["Comparison", "Verdict"],
     "wire.kinds.download": ["DownloadResult"],
-    "wire.kinds.evaluate": ["Comparison", "EvaluateResult"],
+    "wire.kinds.evaluate": ["EvaluateResult"],
+    "wire.kinds.gate": ["GateResult"],
     "wire.jobs": ["Artifact", "Checkpoint", "ErrorCode", "JobError", "JobInfo", "Progress", "Resources", "State"],
     "wire.kinds.netcheck": ["NetcheckResult"],
     "wire.kinds.predict": ["PredictResult"],
     "wire.kinds.run": ["RunResult"],
+    "wire.kinds.sweep": ["SweepResult"],
+    "wire.leaderboard": ["LeaderboardTable"],
     "wire.samples": ["ScoredSample"],
 }
 
@@ -72,11 +80,13 @@ __all__ = [
     "EvaluateResult",
     "FolderConflict",
     "Forbidden",
+    "GateResult",
     "Job",
     "JobCancelled",
     "JobError",
     "JobFailed",
     "JobInfo",
+    "LeaderboardTable",
     "MusterError",
     "NetcheckResult",
     "NotFound",
@@ -88,8 +98,10 @@ __all__ = [
     "RunResult",
     "ScoredSample",
     "State",
+    "SweepResult",
     "Unauthorized",
     "Unavailable",
+    "Verdict",
     "WaitTimeout",
     "local",
 ]

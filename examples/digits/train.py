@@ -1,4 +1,4 @@
-"""Trains the digits' CNN with DDP on the input `images`. It keeps its best weights, and resumes after a fault."""
+"""Trains the digits' CNN with DDP on the input `images`. It keeps each epoch's weights, and resumes after a fault."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ from typing import Any
 
 import digits_cnn
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset
@@ -66,6 +67,7 @@ def main() -> None:
             if accuracy > best:
                 best = accuracy
                 rank.save_checkpoint(network.state_dict(), name="best")
+            rank.save_artifact(f"epoch{epoch}.safetensors", safetensors.torch.save(network.state_dict()))
             state = {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
             rank.save_checkpoint(state | {"epoch": epoch, "best": best})
     rank.print_once(f"Best accuracy on held-out images: {best:.3f}")

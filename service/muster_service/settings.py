@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from muster.errors import MusterError
 from muster.home import Home
 from muster.wire.redaction import secrets_among, secrets_in
-from muster.wire.uris import local_path, scheme_of
+from muster.wire.uris import is_web_url, local_path, scheme_of
 from muster_service.store.file_links import FileLinks
 from muster_workers.base import logs, outages
 from muster_workers.base.confinement import Confinement
@@ -61,6 +61,9 @@ class Settings(BaseSettings):
     allow_networks: Annotated[list[IPvAnyNetwork], NoDecode, BeforeValidator(_split)] = []
     allow_paths: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
     public_store_url: _WebAddress | None = None
+    public_url: _WebAddress | None = None
+    mlflow_uri: SecretStr | None = None
+    mlflow_token: SecretStr | None = None
     file_port: int = Field(0, ge=0, le=65535)
     api_replicas: int = Field(1, ge=1)
     warm_idle_s: float = Field(300, ge=0)
@@ -91,7 +94,14 @@ class Settings(BaseSettings):
                 raise ValueError(f"{path!r} is not an absolute folder, s3://bucket/prefix, hf://ORG or hf://ORG/NAME")
         return paths
 
-    @field_validator("token")
+    @field_validator("mlflow_uri")
+    @classmethod
+    def _is_a_server(cls, uri: SecretStr | None) -> SecretStr | None:
+        if uri and not is_web_url(uri.get_secret_value()):
+            raise ValueError("must be the http(s) URL of a tracking server")
+        return uri
+
+    @field_validator("token", "mlflow_token")
     @classmethod
     def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
         text = token.get_secret_value().strip() if token else None
@@ -138,5 +148,9 @@ class Deployment:
 
     def secrets(self) -> list[str]:
         """Return the service's own secrets, which a job's log must hide even if the job prints its environment."""
-        in_database_url = secrets_in(self.settings.database.get_secret_value())
-        return [self.token.get_secret_value(), *in_database_url, *secrets_among(dict(os.environ) | self.environment)]
+        urls, tokens = (self.settings.database, self.settings.mlflow_uri), (self.token, self.settings.mlflow_token)
+        return [
+            *(each.get_secret_value() for each in tokens if each),
+            *secrets_in([each.get_secret_value() for each in urls if each]),
+            *secrets_among(dict(os.environ) | self.environment),
+        ]

@@ -165,7 +165,8 @@ def test_the_dashboard_finds_a_job_on_a_warm_gang_and_shows_its_own_log(old, sit
 
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1400, "height": 1100})
-        page.goto(job.info.dashboard_url)
+        page.goto(old.client.sign_in_link(job))
+        page.get_by_role("link", name="Ray dashboard").click()
         page.get_by_label("Authentication Token", exact=True).fill(old.ray_token)
         page.get_by_role("button", name="Submit").click()
         expect(page.get_by_text(task["name"]).first).to_be_visible()

@@ -7,8 +7,10 @@ from typer.testing import CliRunner
 
 from muster.cli import app
 from tests.released import V1
+from tests.support.browser import chromium
 from tests.support.installs import ROOT, installed_in
 from tests.support.needs import find_program
+from tests.support.ports import free_port
 from tests.support.servers import Postgres, Proxy
 from tests.support.service import Service
 
@@ -47,6 +49,21 @@ def client(service):
 
 
 @pytest.fixture
+def page(service):
+    """A browser's page that a link has signed in. It must ask for nothing elsewhere, and show no alert."""
+    with chromium() as browser:
+        page, asked, trouble = browser.new_context().new_page(), [], []
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("pageerror", trouble.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and trouble.append(message))
+        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else trouble.append(dialog))
+        page.goto(service.client.sign_in_link())
+        assert page.url == f"{service.url}/"
+        yield page
+        assert ([url for url in asked if not url.startswith((service.url, "data:"))], trouble) == ([], [])
+
+
+@pytest.fixture
 def command(service):
     """A function that runs a `muster` command in this process, to save starting Python, and checks its exit status."""
 
@@ -66,6 +83,8 @@ def _on_s3(request, tmp_path_factory):
     bucket = s3.new_bucket()
     flags = ["--cpus", 3, "--store", f"s3://{bucket}/muster"]
     settings = {"MUSTER_ALLOW_PATHS": f"s3://{bucket}", "MUSTER_PUBLIC_STORE_URL": f"http://localhost:{s3.port}"}
+    mlflow_port = free_port()  # Nothing listens there but in one test, so all others run in an outage of MLflow.
+    settings["MUSTER_MLFLOW_URI"] = f"http://127.0.0.1:{mlflow_port}"
     with ExitStack() as stack:
         proxy = None
         if in_ci or find_program("initdb"):
@@ -73,7 +92,7 @@ def _on_s3(request, tmp_path_factory):
             proxy = stack.enter_context(closing(Proxy(postgres.port)))
             flags += ["--database", Postgres(proxy.port).url(postgres.new_database())]
         service = stack.enter_context(Service(tmp_path_factory.mktemp("s3"), *flags, **s3.environment, **settings))
-        service.s3, service.bucket, service.database_proxy = s3, bucket, proxy
+        service.s3, service.bucket, service.database_proxy, service.mlflow_port = s3, bucket, proxy, mlflow_port
         yield service
 
 

@@ -7,27 +7,12 @@ import webbrowser
 from pathlib import Path
 
 import httpx
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
 from tests.support.jobs import ENDLESS, QUICK
 from tests.support.reports import HOSTILE
 from tests.support.waiting import until
-
-
-@pytest.fixture
-def page(service):
-    """Signed in by a link. It must ask for nothing elsewhere, and show no alert."""
-    with chromium() as browser:
-        page, asked, trouble = browser.new_page(), [], []
-        page.on("request", lambda request: asked.append(request.url))
-        page.on("pageerror", trouble.append)
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else trouble.append(dialog))
-        page.goto(service.client.sign_in_link())
-        assert page.url == f"{service.url}/"
-        yield page
-        assert ([url for url in asked if not url.startswith((service.url, "data:"))], trouble) == ([], [])
 
 
 def signed_in(service, secret):

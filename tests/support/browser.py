@@ -19,3 +19,24 @@ def chromium(*, back_forward_cache=False):
             args=[only_loopback, "--disable-gpu"],
             ignore_default_args=["--disable-back-forward-cache"] if back_forward_cache else None,
         )
+
+
+_CUT_OR_BROKEN = """() => {
+  const found = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode()) {
+    const node = texts.currentNode, range = new Range();
+    if (node.parentElement.closest("pre, option, .pictures") || !node.parentElement.checkVisibility()) continue;
+    for (const word of node.data.matchAll(/(?<=^|\\s)([0-9][0-9.,]*( [kMG]B?)?|[A-Za-z]{2,12})(?=\\s|$)/g)) {
+      range.setStart(node, word.index);
+      range.setEnd(node, word.index + word[0].length);
+      const lines = [...range.getClientRects()];
+      if (lines.length > 1 || lines.some((line) => line.left < 0 || line.right > innerWidth)) found.push(word[0]);
+    }
+  }
+  return found.concat(document.documentElement.scrollWidth > innerWidth ? ["the page itself"] : []);
+}"""
+
+
+def unreadable(frame):
+    """Return the numbers and the words that a line break or an edge of the window cuts."""
+    return frame.evaluate(_CUT_OR_BROKEN)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import boto3
+import httpx
 import psycopg
 
 from tests.support.needs import program
@@ -217,3 +218,22 @@ class Proxy:
         for each in sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    """Run an MLflow tracking server on SQLite, and yield a client of its REST API."""
+    command = [program("mlflow"), "server", "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
+    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--default-artifact-root", f"{folder}/files"]
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment = os.environ | quiet | {"MLFLOW_MODEL_CATALOG_URI": "", "PYTHONPATH": ""}
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+
+    with running(command, is_ready, env=environment, cwd=folder, start_new_session=True) as process:
+        try:
+            yield httpx.Client(base_url=f"http://127.0.0.1:{port}/api/2.0/mlflow/", timeout=60)
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)  # The command starts the server as its child.

@@ -39,6 +39,9 @@ class _Handler(BaseHTTPRequestHandler):
         page = self.server.pages.get(self.path, lambda handler: handler.reply(404))
         page(self) if callable(page) else self.send_file(page)
 
+    def do_POST(self):
+        self.do_GET()
+
     def send_file(self, content, cut_at=None, **headers):
         """Send the file, or the range that was asked for. With `cut_at`, break the connection at that byte."""
         status, span = 200, range(len(content))

@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-import httpx
-
 from muster._sdk.admin import Admin
 from muster._sdk.code_folder import with_its_package
 from muster._sdk.job import Job, job_path
@@ -21,30 +19,36 @@ from muster._sdk.options import (
     CheckOptions,
     DownloadOptions,
     EvaluateOptions,
+    GateOptions,
     NetcheckOptions,
     PredictOptions,
     RunOptions,
     Source,
+    SweepOptions,
 )
-from muster._sdk.requests import from_keywords, local_paths, resolved
+from muster._sdk.requests import from_keywords, local_paths, resolved, within_sweep
 from muster._sdk.transport import Transport
 from muster._sdk.uploads import PreparedUpload, is_readable_in_place, prepare_param_upload, prepare_upload, send
 from muster.errors import MusterError
 from muster.home import Home
 from muster.wire.access import Identity, SignInLink
 from muster.wire.cluster import ClusterInfo
+from muster.wire.comparisons import Comparison
 from muster.wire.jobs import JobInfo, JobPage
 from muster.wire.kinds.analyze import AnalyzeResult
 from muster.wire.kinds.check import CheckResult
 from muster.wire.kinds.download import DownloadResult
-from muster.wire.kinds.evaluate import Comparison, EvaluateResult
+from muster.wire.kinds.evaluate import EvaluateResult
+from muster.wire.kinds.gate import GateResult
 from muster.wire.kinds.netcheck import NetcheckResult
 from muster.wire.kinds.predict import PredictResult
 from muster.wire.kinds.run import RunResult
+from muster.wire.kinds.sweep import SweepResult
+from muster.wire.leaderboard import Leaderboard, LeaderboardTable
 from muster.wire.redaction import redact
 from muster.wire.requests import refusal
 from muster.wire.uploads import UploadInfo, UploadPage
-from muster.wire.uris import upload_reference
+from muster.wire.uris import is_web_url, upload_reference
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _PAGE_SIZE = 200
@@ -69,7 +73,7 @@ class Client:
             home.await_server(0 if token else _GRACE_S, retry_s)  # a token alone may be for a forwarded port
         local_url = home.url() or _DEFAULT_URL
         self.url = (url or local_url).rstrip("/")
-        if not _is_web_address(self.url):
+        if not is_web_url(self.url):
             raise MusterError(f"{redact(self.url)!r} is not a URL; write it like {_DEFAULT_URL}")
         if not token and self.url.replace("//localhost:", "//127.0.0.1:") == local_url:
             token = home.token()  # which is never sent to another server
@@ -137,9 +141,50 @@ class Client:
         """Run a script or a module as torchrun would, or a `module:function`, on every rank."""
         return self.submit(from_keywords("run", {"code": code, "entrypoint": entrypoint, **options}))
 
+    def sweep(
+        self,
+        job: Mapping[str, Any],
+        matrix: Mapping[str, Sequence[Any] | str],
+        metric: str | None = None,
+        **options: Unpack[SweepOptions],
+    ) -> Job[SweepResult]:
+        """Run the request `job` for each combination of values, and rank the results by `metric`.
+
+        `matrix` gives each dotted field, such as `params.weights`, a list or a pattern like `job://ID/epoch*.pt`.
+        """
+        return self.submit(from_keywords("sweep", {"job": job, "matrix": matrix, "metric": metric, **options}))
+
+    def gate(
+        self,
+        baseline: str | JobView[Any],
+        candidate: str | JobView[Any],
+        metric: str | None = None,
+        **options: Unpack[GateOptions],
+    ) -> Job[GateResult]:
+        """Submit a job that waits for two evaluations or sweeps, and fails if `candidate` is the worse."""
+        jobs = {"baseline": baseline, "candidate": candidate}
+        uris = {name: f"job://{_id_of(each).removeprefix('job://')}" for name, each in jobs.items()}
+        return self.submit(from_keywords("gate", {**uris, "metric": metric, **options}))
+
+    def leaderboard(
+        self,
+        metric: str | None = None,
+        *,
+        label: str | Sequence[str] | Mapping[str, str] = (),
+        q: str | None = None,
+        parent: str | JobView[Any] | None = None,
+        owner: str | None = None,
+        limit: int = 20,
+        tables: int | None = 10,
+    ) -> list[LeaderboardTable]:
+        """Rank the evaluations that match: the best `limit` in each of the newest `tables`, or in all for None."""
+        query = _filters(label, q=q, parent=parent and _id_of(parent), owner=owner, metric=metric)
+        pages = self._transport.pages("/v1/leaderboard", Leaderboard, **query, limit=limit)
+        return list(islice((table for page in pages for table in page.tables), tables))
+
     def compare(self, a: str | JobView[Any], b: str | JobView[Any], *, limit: int = 100) -> Comparison:
         """Return how evaluation `b` differs from `a` on the same samples, and the first `limit` that flipped."""
-        first, second = (job_path(each.id if isinstance(each, JobView) else each) for each in (a, b))
+        first, second = (job_path(_id_of(each)) for each in (a, b))
         reply = self._transport.call("GET", f"{first}/compare/{second.rpartition('/')[2]}", params={"limit": limit})
         return Comparison.model_validate_json(reply.content)
 
@@ -154,14 +199,17 @@ class Client:
         kind: str | None = None,
         label: str | Sequence[str] | Mapping[str, str] = (),
         owner: str | None = None,
+        q: str | None = None,
+        parent: str | JobView[Any] | None = None,
         limit: int | None = 100,
     ) -> list[Job[Any]]:
-        """List the newest `limit` jobs that match, or all for None. A label is `KEY=VALUE`, or `KEY` alone."""
-        if isinstance(label, Mapping):
-            label = [f"{key}={value}" for key, value in label.items()]
-        size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
-        query = {"state": state, "kind": kind, "label": label, "owner": owner, "limit": size}
-        pages = self._transport.pages("/v1/jobs", JobPage, **{name: value for name, value in query.items() if value})
+        """List the newest `limit` jobs that match, or all for None.
+
+        A label is `KEY=VALUE`, or `KEY` alone. `q` is a text in the name, the model, the data or the entrypoint, and
+        `parent` is a sweep.
+        """
+        query = _filters(label, q=q, parent=parent and _id_of(parent), owner=owner, state=state, kind=kind)
+        pages = self._transport.pages("/v1/jobs", JobPage, **query, limit=min(limit or _PAGE_SIZE, _PAGE_SIZE))
         return list(islice((Job(self._transport, info) for page in pages for info in page.jobs), limit))
 
     def cluster(self) -> ClusterInfo:
@@ -174,7 +222,7 @@ class Client:
     def sign_in_link(self, job: str | JobView[Any] | None = None) -> str:
         """Return a URL that signs a browser in as this token and shows the jobs page, or the job's. It works once."""
         link = SignInLink.model_validate_json(self._transport.call("POST", "/v1/sign-in-links").content)
-        page = job_path(job.id if isinstance(job, JobView) else job).removeprefix("/v1") if job else None
+        page = job_path(_id_of(job)).removeprefix("/v1") if job else None
         return redact(self.url) + link.path + (f"&then={page}" if page else "")
 
     def upload(self, path: str | os.PathLike[str]) -> str:
@@ -198,16 +246,21 @@ class Client:
 
     def _prepared(self, request: Mapping[str, Any], scratch: ExitStack) -> tuple[dict[str, Any], list[PreparedUpload]]:
         """Return the request's body, and what must be uploaded for it."""
-        body, uploads = resolved(request, Path()), []
-        params = body["params"] if isinstance(body.get("params"), dict) else {}
-        for holder, key, param, prefix, path in list(local_paths(params)):
-            if not is_readable_in_place(path, self._identity):
-                if param == "code" and body.get("kind") == "run" and not params.get("entrypoint"):
-                    path, entrypoint = with_its_package(path)
-                    params |= {"entrypoint": entrypoint} if entrypoint else {}
-                uploads.append(scratch.enter_context(prepare_param_upload(path, param, params)))
-                holder[key] = prefix + uploads[-1].uri
-        return body, uploads
+        uploads: dict[str, PreparedUpload] = {}
+
+        def with_uploads(given: Mapping[str, Any]) -> dict[str, Any]:
+            body = resolved(given, Path())
+            params = body["params"] if isinstance(body.get("params"), dict) else {}
+            for holder, key, param, prefix, path in list(local_paths(params)):
+                if not is_readable_in_place(path, self._identity):
+                    if param == "code" and body.get("kind") == "run" and not params.get("entrypoint"):
+                        path, entrypoint = with_its_package(path)
+                        params |= {"entrypoint": entrypoint} if entrypoint else {}
+                    upload = scratch.enter_context(prepare_param_upload(path, param, params))
+                    uploads[upload.uri], holder[key] = upload, prefix + upload.uri
+            return body
+
+        return within_sweep(with_uploads(request), with_uploads), list(uploads.values())
 
     def _post_job(self, request: Mapping[str, Any], headers: dict[str, str], *, dry_run: bool) -> JobInfo:
         try:
@@ -224,9 +277,10 @@ class Client:
         return JobInfo.model_validate_json(reply.content)
 
 
-def _is_web_address(text: str) -> bool:
-    try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL:
-        return False
-    return url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
+def _id_of(job: str | JobView[Any]) -> str:
+    return job.id if isinstance(job, JobView) else job
+
+
+def _filters(label: str | Sequence[str] | Mapping[str, str], **others: object) -> dict[str, Any]:
+    labels = [f"{key}={value}" for key, value in label.items()] if isinstance(label, Mapping) else label
+    return {name: value for name, value in {"label": labels, **others}.items() if value}

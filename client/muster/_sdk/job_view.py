@@ -53,6 +53,11 @@ class JobView(Generic[R]):
         return self.info.resources
 
     @property
+    def parent(self) -> str | None:
+        """The id of the sweep that made it."""
+        return self.info.parent
+
+    @property
     def state(self) -> State:
         return self.info.state
 

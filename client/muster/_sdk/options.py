@@ -8,6 +8,7 @@ from muster._sdk.job_view import JobView
 from muster.wire.kinds.analyze import Optimizer
 from muster.wire.kinds.download import Format
 from muster.wire.kinds.netcheck import Op
+from muster.wire.specs import Direction
 
 Path = str | os.PathLike[str]
 Source = Path | JobView[Any]
@@ -33,6 +34,7 @@ class JobOptions(ResourceOptions, total=False):
     stall_timeout_s: float | None
     max_attempts: int | None
     grace_s: float | None
+    notify: Mapping[str, str] | None
     resources: Fields | None
 
 
@@ -127,16 +129,28 @@ class _TaskOptions(_ModelOptions, _ProfileOptions, total=False):
     stride: int | None
     entrypoint: str | None
     seed: int | None
+    keep: Texts | None
 
 
 class EvaluateOptions(_TaskOptions, total=False):
     metrics_entrypoint: str | None
     resamples: int | None
+    slices: Texts | None
+    require: Mapping[str, Mapping[str, float]] | None
+    directions: Mapping[str, Direction] | None
 
 
 class PredictOptions(_TaskOptions, total=False):
-    keep: Texts | None
     output: Path | None
+
+
+class SweepOptions(JobOptions, total=False):
+    """Its labels, priority and resources go to its jobs too."""
+
+
+class GateOptions(JobOptions, total=False):
+    margin: float | None
+    require_no_worse: bool | None
 
 
 class NetcheckOptions(JobOptions, total=False):

@@ -1,11 +1,14 @@
 """Turns what is handy in Python (keywords, paths, jobs) into a request's JSON."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from muster._sdk.job_view import JobView
+from muster.wire import limits
+from muster.wire.fields import field_at, with_field
 from muster.wire.nested import NestedParam, nested_params
 from muster.wire.requests import JobRequest, ResourceRequest
 from muster.wire.tasks import BUILT_IN_TASKS
@@ -36,7 +39,7 @@ def from_keywords(kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolved(request: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Replace jobs by their ids, and make paths absolute by taking them from `folder`."""
-    body = dict(request)
+    body = within_sweep(request, lambda job: resolved(job, folder))
     if isinstance(params := body.get("params"), Mapping):
         body["params"] = {name: _param(name, value, folder) for name, value in params.items()}
         for holder, key, _, like in _nested_in(body["params"]):
@@ -45,6 +48,23 @@ def resolved(request: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         parents = after if isinstance(after, list | tuple) else [after]
         body["after"] = [parent.id if isinstance(parent, JobView) else parent for parent in parents]
     return body
+
+
+def within_sweep(request: Mapping[str, Any], change: Callable[[Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    """Return a copy. Of a sweep, `change` has seen its job, and each value of its matrix in its place in that job."""
+    job, matrix = (field_at(request, f"params.{name}") for name in ("job", "matrix"))
+    if request.get("kind") != "sweep" or not (isinstance(job, Mapping) and isinstance(matrix, Mapping)):
+        return dict(request)
+    if job.get("kind") == "sweep":  # The service says what is wrong with this, and with a field that has no place.
+        return dict(request)
+    job, axes = change(job), dict(matrix)
+    for field, values in matrix.items():
+        if isinstance(values, Sequence) and not isinstance(values, str) and len(values) <= limits.SWEEP_JOBS:
+            with suppress(ValueError):
+                axes[field] = [field_at(change(with_field(job, str(field), each)), str(field)) for each in values]
+        elif isinstance(values, range):
+            axes[field] = list(values[: limits.SWEEP_JOBS + 1])
+    return {**request, "params": {**request["params"], "job": job, "matrix": axes}}
 
 
 class LocalPath(NamedTuple):

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from muster.wire.jobs import JobInfo
+from muster.wire.notify import Notification
 
 
 def status_of(job: JobInfo) -> str:
@@ -30,3 +31,8 @@ def amount_and_speed(job: JobInfo) -> str:
     if progress.remaining_s is not None:
         parts.append(f"{timedelta(seconds=round(min(progress.remaining_s, 10**9)))} left")
     return ", ".join(parts)
+
+
+def notification_text(notification: Notification) -> str:
+    tries = f" after {notification.tries} tries" * (notification.tries > 1)
+    return ". ".join(filter(None, [notification.state + tries, notification.error]))

@@ -13,6 +13,7 @@ from muster.cli import (
     access,
     analyze,
     check,
+    deciding,
     download,
     evaluate,
     jobs,
@@ -59,7 +60,7 @@ def _muster(
       muster download urls.csv --local
 
     It talks to MUSTER_URL with MUSTER_TOKEN, or else to the service on this machine. The exit status is 0 for success,
-    1 if the job failed, 2 for bad usage or a refused request, and 130 after Ctrl-C.
+    1 if the job or a gate failed, 2 for bad usage or a refused request, and 130 after Ctrl-C.
     """
 
 
@@ -73,6 +74,7 @@ for command in (
     predict.predict,
     run.run,
     netcheck.netcheck,
+    submit.sweep,
     submit.retry,
     jobs.jobs,
     jobs.show,
@@ -81,7 +83,9 @@ for command in (
     jobs.get,
     jobs.checkpoints,
     samples.samples,
-    jobs.compare,
+    deciding.compare,
+    deciding.gate,
+    deciding.leaderboard,
     jobs.delete,
     jobs.cluster,
     access.whoami,

@@ -16,6 +16,10 @@ from muster.cli.options import (
     Labels,
     Local,
     Name,
+    Notify,
+    NotifySecret,
+    Over,
+    RankBy,
     Save,
     Settings,
     Workers,
@@ -41,6 +45,10 @@ def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
         name: Name = None,
         labels: Labels = None,
         settings: Settings = None,
+        over: Over = None,
+        rank_by: RankBy = None,
+        notify: Notify = None,
+        notify_secret: NotifySecret = None,
         local: Local = False,
         save: Save = None,
         detach: Detach = False,
@@ -49,12 +57,25 @@ def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
     ) -> None:
         from muster._sdk.requests import from_keywords
         from muster.cli.following import run_jobs
+        from muster.cli.sweeping import sweep_of
+        from muster.wire.fields import with_field
 
+        if rank_by and not over:
+            raise BadParameter("--rank-by needs --over")
+        if notify and not notify_secret:
+            raise BadParameter("--notify needs --notify-secret, or MUSTER_NOTIFY_SECRET")
         keywords = options | declared(**options) | {"name": name, "labels": pairs(labels)}
         keywords |= {"workers": workers, "cpus_per_worker": cpus_per_worker, "gpus_per_worker": gpus_per_worker}
+        keywords["notify"] = notify and {"url": notify, "secret": notify_secret}
         for field, value in json_pairs(settings).items():
-            keywords = _with_field(keywords, field.removeprefix("params.").split("."), value, field)
-        run_jobs([from_keywords(declared.__name__, keywords)], CommandOptions(local, save, detach, as_json))
+            try:
+                keywords = with_field(keywords, field.removeprefix("params."), value)
+            except ValueError as error:
+                raise BadParameter(str(error)) from None
+        if "model_argument" in options and not (keywords.get("model") or over):
+            raise BadParameter("name one model, as the argument or with --model")
+        request = from_keywords(declared.__name__, keywords)
+        run_jobs([sweep_of(request, over, rank_by) if over else request], CommandOptions(local, save, detach, as_json))
 
     *common, _ = inspect.signature(command).parameters.values()
     return _declaring(wraps(declared)(command), [*own.values(), *common])
@@ -79,11 +100,3 @@ def _declaring(function: Callable[..., T], parameters: list[inspect.Parameter]) 
     function.__annotations__ = {each.name: each.annotation for each in parameters}
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function
-
-
-def _with_field(fields: Any, path: list[str], value: Any, whole: str) -> Keywords:
-    """Return a copy in which the field at a dotted path, such as `columns.input`, has the value."""
-    if not isinstance(fields := {} if fields is None else fields, dict):
-        raise BadParameter(f"cannot set {whole}, since what would hold {path[0]!r} is not a mapping")
-    name, *rest = path
-    return fields | {name: _with_field(fields.get(name), rest, value, whole) if rest else value}

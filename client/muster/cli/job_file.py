@@ -100,7 +100,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         for key, value in node.value:
-            if key.value in _UNTYPED_PARAMS:
+            if any(name in _UNTYPED_PARAMS for name in str(key.value).split(".")):  # A sweep's fields are dotted.
                 _retag_numbers(value)
         return super().construct_mapping(node, deep)
 

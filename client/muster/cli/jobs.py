@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 import muster
 from muster.cli.lazy import display
-from muster.cli.options import INTERRUPTED, AsJson, JobId, JobIds, Labels, one_of
+from muster.cli.options import INTERRUPTED, AsJson, JobId, JobIds, Labels, Owner, Parent, Search, one_of
 
 _STATES = ("queued", "starting", "running", "succeeded", "failed", "cancelled")
 
@@ -18,20 +18,23 @@ def jobs(
     state: Annotated[str | None, Option(help=f"One of {', '.join(_STATES)}.", autocompletion=one_of(*_STATES))] = None,
     kind: Annotated[str | None, Option(help="Such as evaluate.")] = None,
     labels: Labels = None,
-    owner: Annotated[str | None, Option(help="For an admin, who sees everybody's.")] = None,
+    search: Search = None,
+    parent: Parent = None,
+    owner: Owner = None,
     limit: Annotated[int, Option(min=1, help="Jobs to list.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first.
 
     \b
-    Example:
+    Examples:
       muster jobs --state failed --label team=nlp
+      muster jobs --search resnet50
     """
-    found = [
-        job.info for job in muster.Client().jobs(state=state, kind=kind, label=labels or (), owner=owner, limit=limit)
-    ]
-    (display.print_json if as_json else display.print_jobs)(found)
+    found = muster.Client().jobs(
+        state=state, kind=kind, label=labels or (), q=search, parent=parent, owner=owner, limit=limit
+    )
+    (display.print_json if as_json else display.print_jobs)([job.info for job in found])
 
 
 def show(job_id: JobId, as_json: AsJson = False) -> None:
@@ -123,19 +126,6 @@ def checkpoints(
         display.print_json(saved)
     else:
         print(*saved, sep="\n")
-
-
-def compare(
-    a: Annotated[str, Argument(help="The baseline evaluation's id.")],
-    b: Annotated[str, Argument(help="The other evaluation's id.")],
-    limit: Annotated[int, Option(min=0, help="Flipped samples to list.")] = 20,
-    as_json: AsJson = False,
-) -> None:
-    """Compare two evaluations, sample by sample.
-
-    Shows how much B differs from A, with 95% intervals, and which samples flipped.
-    """
-    (display.print_json if as_json else display.print_comparison)(muster.Client().compare(a, b, limit=limit))
 
 
 def delete(job_ids: JobIds) -> None:

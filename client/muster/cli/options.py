@@ -53,6 +53,21 @@ Settings = Annotated[
     ),
 ]
 
+Notify = Annotated[str | None, Option(metavar="URL", help="A webhook to call when it has ended.")]
+NotifySecret = Annotated[str | None, Option(envvar="MUSTER_NOTIFY_SECRET", help="The whsec_ key that signs the call.")]
+Over = Annotated[
+    list[str] | None,
+    Option(
+        metavar="FIELD=VALUES",
+        help="Make it a sweep, as with 'dtype=[float32, bfloat16]' or 'weights=job://ID/epoch*.pt'. Repeat for more.",
+    ),
+]
+RankBy = Annotated[str | None, Option(metavar="METRIC", help="What ranks a sweep's jobs. [default: the main metric]")]
+
+Search = Annotated[str | None, Option("--search", "-q", help="A text in the name, model, data or entrypoint.")]
+Parent = Annotated[str | None, Option(metavar="SWEEP", help="Only this sweep's jobs.", autocompletion=_recent_jobs)]
+Owner = Annotated[str | None, Option(help="For an admin, who sees everybody's.")]
+
 INTERRUPTED = 130
 """The exit status after Ctrl-C, as a shell gives it."""
 

@@ -9,6 +9,7 @@ from typing import Any
 from muster import Client, Job, MusterError, RequestError
 from muster._sdk.requests import resolved
 from muster.wire.base import Params
+from muster.wire.fields import field_at
 from muster.wire.jobs import JobInfo
 from muster.wire.requests import JobRequest, parse, parse_job, refusal, with_jobs_replaced
 from muster.wire.tasks import find_task
@@ -27,7 +28,7 @@ def check(requests: Sequence[Request], *, are_all: bool = False) -> list[JobRequ
     for place, request in enumerate(requests):
         with _naming(requests, place):
             body = resolved(with_jobs_replaced(request, lambda _: "id"), Path())
-            task = body["params"].get("task") if isinstance(body.get("params"), dict) else None
+            task = field_at(body, "params.task") or field_at(body, "params.job.params.task")
             is_unchecked = not are_all and isinstance(task, str) and find_task(task) is None
             parsed.append(parse(JobRequest[_UncheckedParams], body) if is_unchecked else parse_job(body))
             for name in _referred_to(request) if are_all else ():

@@ -12,10 +12,6 @@ from muster.cli.task_options import task_options
 @with_options_of(task_options)
 def predict(
     shared: Keywords,
-    keep: Annotated[
-        list[str] | None,
-        Option(metavar="COLUMN", help="Copy it into the predictions; `sample` is each one's name. Repeat for more."),
-    ] = None,
     output: Annotated[str | None, Option(help="A folder or s3:// prefix that gets a copy of the predictions.")] = None,
 ) -> Keywords:
     """Run a model over data without labels, and store what it gives as Parquet.
@@ -25,4 +21,4 @@ def predict(
       muster predict hf:sentence-transformers/all-MiniLM-L6-v2 --task feature-extraction --data texts.csv --keep id
       muster predict hf:openai/whisper-tiny --task automatic-speech-recognition --data clips/ --keep sample
     """
-    return shared | {"keep": keep or None}
+    return shared

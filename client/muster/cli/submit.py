@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import muster
-from muster.cli.options import AsJson, CommandOptions, Cpus, Detach, Gpus, JobId, Local, Save, Workers
+from muster.cli.options import AsJson, CommandOptions, Cpus, Detach, Gpus, JobId, Local, Over, Save, Workers
 
 
 def submit(
@@ -48,6 +48,35 @@ def submit(
         print(
             f"{which} is valid" + (f", and would run on {job.resources}." if isinstance(job, muster.JobInfo) else ".")
         )
+
+
+def sweep(
+    file: Annotated[Path, Argument(help="One job, as YAML or JSON; - reads standard input.")],
+    over: Over,
+    metric: Annotated[
+        str | None, Option("--metric", "--rank-by", help="What ranks the jobs. [default: the main one]")
+    ] = None,
+    local: Local = False,
+    save: Save = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run the job in a file for each combination of some values, and rank the results.
+
+    Each command that runs a job takes --over too.
+
+    \b
+    Example:
+      muster sweep job.yaml --over 'weights=job://ID/epoch*.safetensors' --over 'dtype=[float32, bfloat16]'
+    """
+    from muster.cli.following import run_jobs
+    from muster.cli.job_file import read_job_file
+    from muster.cli.sweeping import sweep_of
+
+    job, *others = read_job_file(file)
+    if others:
+        raise muster.MusterError(f"{file} holds several jobs; write the sweep among them, and use `muster submit`")
+    run_jobs([sweep_of(job, over or [], metric)], CommandOptions(local, save, detach, as_json))
 
 
 def retry(

@@ -112,6 +112,9 @@ def task_options(
     trust_remote_code: TrustRemoteCode = False,
     env: Env = None,
     pip: Pip = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy it into the predictions. Repeat for more.")
+    ] = None,
     batch_size: BatchSize = None,
     limit: Annotated[int | None, Option(help="Take only so many samples.")] = None,
     shuffle: Annotated[
@@ -122,7 +125,7 @@ def task_options(
     max_skipped: Annotated[int | None, Option(help="Unreadable samples to allow.")] = None,
     profile: Profile = False,
 ) -> Keywords:
-    if bool(model) == bool(model_argument):
+    if model and model_argument:
         raise BadParameter("name one model, as the argument or with --model")
     choices = choices_columns[0] if choices_columns and len(choices_columns) == 1 else choices_columns or None
     prompt: Keywords = {"template": _typed(template), "target": _typed(target), "system": _typed(system), "chat": chat}
@@ -143,6 +146,7 @@ def task_options(
         "model": model or model_argument,
         "columns": {"input": input_column, "input_pair": pair_column, "choices": choices, "label": label_column},
         "label_map": json_pairs(label_map),
+        "keep": keep or None,
         "env": pairs(env) or None,
         "model_args": json_pairs(model_args),
         "task_args": json_pairs(task_args) | given({"extract": extract}) or None,

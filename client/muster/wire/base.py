@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Request(BaseModel):
@@ -38,6 +38,10 @@ class Params(Request):
 
     def uris(self) -> dict[str, str]:
         """Return the URIs that the job reads or writes, by param."""
+        return {}
+
+    def named_jobs(self) -> dict[str, bool]:
+        """Return the jobs that it names otherwise than for their files, each with whether that job must succeed."""
         return {}
 
     def runs_user_code(self) -> bool:
@@ -96,6 +100,10 @@ Line = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(printa
 """Short text that is safe to show in a terminal or a header."""
 
 
+ColumnNames = Annotated[list[Line], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+"""One may be given without the list."""
+
+
 def _is_encoding(name: str) -> str:
     try:
         "".encode(codecs.lookup(name).name)  # which refuses codecs that are not for text, such as zlib
@@ -106,6 +114,8 @@ def _is_encoding(name: str) -> str:
 
 Encoding = Annotated[Line, AfterValidator(_is_encoding)]
 """The name of a text encoding, as Python knows it."""
+
+Interval = tuple[float, float]
 
 Document = Literal["file", "paragraph", "line"]
 """What one sample of a plain text file is."""

@@ -9,6 +9,7 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator
 from muster.wire import limits
 from muster.wire.base import Request
 from muster.wire.redaction import HIDDEN
+from muster.wire.uris import is_web_url
 
 OPTIONAL_FIELDS = ("seed", "stop", "temperature", "top_p")
 """The fields that Muster sets, but leaves out if `extra_body` has them as null. Some models refuse them."""
@@ -39,16 +40,11 @@ class Endpoint(Request):
     @classmethod
     def _is_a_base_url(cls, url: str) -> str:
         # No message quotes the URL, since it may hold a secret.
-        try:
-            parts = urlsplit(url)
-            is_http = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-        except ValueError:
-            is_http = False
-        if not is_http or " " in url or not url.isprintable():
+        if not is_web_url(url):
             raise ValueError(f"must be an http(s) URL without spaces, as in {_EXAMPLE}")
         if "?" in url or "#" in url:
             raise ValueError("must have no query or fragment; a key goes in `api_key`")
-        if not parts.path.removesuffix("/").endswith("/v1"):
+        if not urlsplit(url).path.removesuffix("/").endswith("/v1"):
             raise ValueError(f"must end in /v1, as in {_EXAMPLE}; Muster adds /completions or /chat/completions")
         return url.removesuffix("/")
 

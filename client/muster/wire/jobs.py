@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from muster.wire.base import Page, Reply
+from muster.wire.notify import Notification
 
 DEFAULT_GRACE_S = 10
 
@@ -60,12 +61,18 @@ class Resources(Reply, frozen=True):
     accelerator_type: str | None = None
 
     def __str__(self) -> str:
+        if not self.workers:
+            return "no gang"
         parts = [f"{self.cpus_per_worker:g} CPU"]
         if self.gpus_per_worker or self.accelerator_type:
             parts.append(" ".join(filter(None, [str(self.gpus_per_worker), self.accelerator_type, "GPU"])))
         if self.memory_gb_per_worker:
             parts.append(f"{self.memory_gb_per_worker:g} GB of memory")
         return f"{self.workers} x ({', '.join(parts)})"
+
+
+NO_GANG = Resources(workers=0, cpus_per_worker=0, gpus_per_worker=0)
+"""The shape of a job that a controller runs."""
 
 
 class Progress(Reply):
@@ -107,6 +114,8 @@ class JobInfo(Reply):
     max_attempts: int
     grace_s: float = DEFAULT_GRACE_S
     retry_of: str | None
+    parent: str | None = None
+    """The sweep that made it."""
     state: State
     attempt: int
     waiting_reason: str | None
@@ -118,6 +127,8 @@ class JobInfo(Reply):
     """The page of its rank 0 in Ray's dashboard, which lasts as long as that Ray cluster."""
     result: dict[str, Any] | None
     error: JobError | None
+    notification: Notification | None = None
+    """Of a job with `notify`."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

@@ -39,6 +39,11 @@ DOWNLOADED_FILE_BYTES = 5 * 2**40
 """S3's largest object."""
 ARCHIVE_MEMBERS = 1_000_000
 PATTERN_FILES = 100_000
+SLICES = 1000
+"""The distinct values of one column in `slices`."""
+SWEEP_JOBS = 1000
+SWEEP_BYTES = 64 * 2**20
+"""Of the requests of all a sweep's jobs."""
 COMPARED_SAMPLES = 2_000_000
 SHOWN_CHARACTERS = 2**20
 """Of one column of a sample in a listing. A longer text loses its middle."""

@@ -7,6 +7,7 @@ from os.path import commonprefix
 from typing import Any
 from urllib.parse import unquote
 
+from muster.wire.fields import field_at, with_field
 from muster.wire.secret_values import ISSUED_TOKEN, is_plain, is_secret_option, is_secret_variable, looks_random
 
 HIDDEN = "***"
@@ -15,6 +16,7 @@ _URL = re.compile(r"(?<!s3://)(?<!job://)(?<!file://)(?<!upload://)(?<=://)[^\s<
 _WHOLE_URL = re.compile(r"(?i)\s*https?://(.+)", re.DOTALL)
 # Its second form is for a password with a bare /, ? or #.
 _LOGIN = re.compile(r"[^/?#]+(?=@)|[^/?#:\[]*:(?!\d+[/?#])[^@]+(?=@)")
+_ORIGIN = re.compile(r"(?i)(https?://)(?:[^/?#]*@)?([^/?#]*)")
 _SCHEME_WITH_USERS = re.compile(r"(?i)(?:postgres(?:ql)?|mysql|ssh)(?:\+\w+)?://$")
 _SESSION = re.compile(r"(?i)(?<=;jsessionid=)[^/;]+")
 _QUERY_PART = re.compile(r"(?<=[?&;#])([^?&;#=]*=)?([^?&;#]+)")
@@ -50,6 +52,20 @@ def redact_uri(text: str) -> str:
 def redact_json(request: Any) -> Any:
     """Return a job's request as it may be shown."""
     return _RequestSecrets(request).shown
+
+
+def redact_field(request: Any, field: str, value: Any) -> Any:
+    """Return a value as it may be shown, if it were the request's dotted field. A plain setting in `env` stays."""
+    if field.startswith("params.env.") and isinstance(value, str):
+        return HIDDEN if is_secret_variable(field.rpartition(".")[2], value) else redact_uri(value)
+    # The rest of the request may be large, and matters only as far as it holds the field.
+    holder = ".".join(field.split(".")[:2])
+    try:
+        alone = with_field(with_field({"params": {}}, holder, field_at(request, holder)), field, value)
+    except ValueError:
+        return HIDDEN
+    shown = field_at(redact_json(alone), field)
+    return HIDDEN if shown is None and value is not None else shown
 
 
 def secrets_in(request: Any, *, only_sure: bool = False) -> Iterator[str]:
@@ -139,12 +155,24 @@ class _RequestSecrets:
             self.shown = _map_texts(request, self._uri)
             return
         params = {name: self._param(name, value) for name, value in request["params"].items()}
+        if isinstance(matrix := request["params"].get("matrix"), dict):
+            params["matrix"] = {field: _shown_axis(request, field, values) for field, values in matrix.items()}
         if self.named:  # one that was given under its name may also stand elsewhere without
             known = Redactor(self.named[:_MOST_REPEATED]).known
             params |= {name: _map_texts(params[name], known) for name in _FREE_FORM_PARAMS if name in params}
         self.shown = _map_texts(request | {"params": None}, self._uri) | {"params": params}
+        if isinstance(notify := request.get("notify"), dict):
+            self.shown["notify"] = self._notify(notify)
+
+    def _notify(self, notify: dict[str, Any]) -> dict[str, Any]:
+        """Hide all but the URL's host, since a webhook's path is often its credential."""
+        shown = {name: self._hide(str(value)) for name, value in notify.items()}
+        origin = _ORIGIN.match(str(notify.get("url")))
+        return shown | ({"url": f"{origin[1]}{origin[2]}/{HIDDEN}"} if origin else {})
 
     def _param(self, name: str, value: Any) -> Any:
+        if name == "job" and isinstance(value, dict):
+            return redact_json({"params": {}} | value)
         if name in ("env", "headers") and isinstance(value, dict):
             return self._variables(value)
         if name == "endpoint" and isinstance(value, dict):
@@ -208,6 +236,12 @@ class _RequestSecrets:
         if secret != HIDDEN:
             self.named.append(_AUTH_SCHEME.sub("", secret))
         return HIDDEN
+
+
+def _shown_axis(sweep: dict[str, Any], field: str, values: Any) -> Any:
+    if not isinstance(values, list):
+        return _map_texts(values, redact_uri)
+    return [redact_field(sweep["params"].get("job"), field, value) for value in values]
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:

@@ -10,8 +10,10 @@ from pydantic import Field, SerializeAsAny, ValidationError
 from muster.errors import BadRequest
 from muster.wire import limits
 from muster.wire.base import Line, Params, Request, added_field, suggestion
+from muster.wire.fields import field_at
 from muster.wire.jobs import DEFAULT_GRACE_S
 from muster.wire.kinds import KINDS
+from muster.wire.notify import Notify
 from muster.wire.problems import FieldError, Problem, explain
 from muster.wire.uris import CHECKPOINTS, job_reference, upload_reference
 
@@ -53,6 +55,8 @@ class JobRequest(Request, Generic[P]):
     max_attempts: int = Field(3, ge=1, le=1000)
     grace_s: float = added_field(DEFAULT_GRACE_S, ge=0, le=limits.GRACE_S)
     """The time between SIGTERM and SIGKILL when a `run` job is stopped."""
+    notify: Notify | None = added_field(None)
+    """A webhook to call when the job has ended."""
 
     def sources(self) -> list[str]:
         """Return the jobs whose artifacts this one reads."""
@@ -69,8 +73,8 @@ class JobRequest(Request, Generic[P]):
         return [upload.sha256 for upload in filter(None, map(upload_reference, self.params.uris().values()))]
 
     def parents(self) -> list[str]:
-        """Return the jobs that this one waits for."""
-        return list(dict.fromkeys(self.after + self.sources()))
+        """Return the jobs that this one needs."""
+        return list(dict.fromkeys([*self.after, *self.sources(), *self.params.named_jobs()]))
 
 
 class RetryRequest(Request):
@@ -126,6 +130,8 @@ def with_jobs_replaced(request: dict[str, Any], id_of: Callable[[str], str]) -> 
         return _JOB_URI.sub(lambda found: found[1] + id_of(found[2]), value) if isinstance(value, str) else value
 
     replaced = request | ({"params": within(request["params"])} if "params" in request else {})
+    if request.get("kind") == "sweep" and isinstance(job := field_at(request, "params.job"), dict):
+        replaced["params"]["job"] = with_jobs_replaced(job, id_of)
     if isinstance(after := request.get("after"), list):
         replaced["after"] = [id_of(each) if isinstance(each, str) else each for each in after]
     return replaced

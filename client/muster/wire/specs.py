@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 Examples = Mapping[str, Mapping[str, Any]]
 """Valid `params` for the OpenAPI document, each under a summary."""
 
+Direction = Literal["higher", "lower"]
+"""Which values of a metric are the better ones."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class KindSpec:
@@ -26,7 +29,7 @@ class KindSpec:
     params: type[Params]
     result: type[Result]
     implementation: str
-    """On a gang, a subclass of `Kind`."""
+    """A subclass of `Kind` for a gang, or of `Controller`."""
     examples: Examples
     runs_on: Literal["gang", "controller"] = "gang"
     """A controller works inside the service, and holds no CPUs."""
@@ -61,12 +64,14 @@ class Role(NamedTuple):
 
 
 class MetricSpec(NamedTuple):
-    better: Literal["higher", "lower"] | None
+    better: Direction | None
     """None for a count, which ranks no model."""
     is_fraction: bool = False
     """Whether it runs from 0 to 1. The report draws such metrics on one axis."""
     optional: bool = False
     """Whether some results lack it, as `roc_auc` needs exactly two classes."""
+    needs_equal: str | None = None
+    """Another metric, which must be equal in two results for this one to rank them."""
 
 
 class Extra(NamedTuple):
@@ -90,8 +95,14 @@ class TaskSpec:
     """A subclass of `Task`."""
     metrics_implementation: str = "muster_workers.interfaces.task_metrics:TaskMetrics"
     """It must not import torch. By default, each metric is the mean of the predictions' column of that name."""
+    chosen_metrics: Callable[["TaskParams"], Collection[str]] | None = None
+    """Returns their names, if a job's params choose among them."""
+    main_metric: str | None = None
+    """The one that listings show and rank by. By default it is the first that has a direction."""
     args: type[Request] | None = Request
     """The model of its `task_args`, or None if it takes any."""
+    unscored_args: Collection[str] = ()
+    """Those that only suit a model to the task, or choose metrics. Jobs that differ in them share a leaderboard."""
     params: Collection[str] = ()
     """Those of `TASK_PARAMS` that it reads."""
     required_params: Collection[str] = ()
@@ -113,6 +124,10 @@ class TaskSpec:
     """Returns what, in one job's params, makes the task run code, such as "`pass@1` runs the model's output"."""
     examples: Examples = field(default_factory=dict)
     """They need not name the `task`."""
+
+    def metrics_of(self, params: "TaskParams") -> Collection[str]:
+        """Return the names of the metrics that a job may have, or none if only its result can tell."""
+        return self.chosen_metrics(params) if self.chosen_metrics else self.metrics.keys()
 
     @property
     def input_holds(self) -> str:

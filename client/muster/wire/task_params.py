@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from muster.wire.base import Encoding, Line, Request, added_field, suggestion
+from muster.wire.base import ColumnNames, Encoding, Line, Request, added_field, suggestion
 from muster.wire.communication import ProfileParams
 from muster.wire.models import Function, TaskModelParams, backend_of, uri_in_model
 from muster.wire.nested import NestedParam, nested_params
@@ -72,6 +72,8 @@ class TaskParams(TaskModelParams, ProfileParams):
     """The task's own arguments. A custom task's function gets them as keywords."""
     prompt: Prompt | None = added_field(None)
     generation: Generation | None = added_field(None)
+    keep: ColumnNames = added_field([], max_length=256)
+    """The data's columns that are copied into the predictions."""
     batch_size: int = Field(32, ge=1, le=65_536)
     limit: int | None = Field(None, ge=1, le=2**53)
     """Score only so many samples: the first, unless `shuffle` holds."""
@@ -103,8 +105,12 @@ class TaskParams(TaskModelParams, ProfileParams):
         return {name: role for name, role in self.task_spec.roles.items() if name != "label" or self.has_labels}
 
     @property
-    def kept_columns(self) -> list[str]:
+    def slice_columns(self) -> list[str]:
         return []
+
+    @property
+    def kept_columns(self) -> list[str]:
+        return list(dict.fromkeys([*self.keep, *self.slice_columns]))
 
     def parsed_task_args(self) -> Any:
         """Return `task_args` as the task's own model of them, or as they are if it takes any."""

@@ -78,6 +78,15 @@ def scheme_of(uri: str) -> str:
     return match[1].lower() if match else ""
 
 
+def is_web_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        is_http = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return is_http and " " not in url and url.isprintable()
+
+
 def local_path(uri: str) -> Path | None:
     match scheme_of(uri):
         case "":

@@ -105,7 +105,7 @@ async def admin_only(caller: CurrentCaller) -> None:
     caller.require(Scope.ADMIN, "This request")
 
 
-async def _own_job(
+async def own_job(
     job_id: Annotated[str, Path(alias="id", pattern=NO_NUL)], caller: CurrentCaller, backend: BackendDep
 ) -> str:
     if not caller.is_admin:
@@ -114,11 +114,11 @@ async def _own_job(
 
 
 async def _other_job(other: Annotated[str, Path(pattern=NO_NUL)], caller: CurrentCaller, backend: BackendDep) -> str:
-    return await _own_job(other, caller, backend)
+    return await own_job(other, caller, backend)
 
 
 OtherJobId = Annotated[str, Depends(_other_job)]
-JobId = Annotated[str, Depends(_own_job)]
+JobId = Annotated[str, Depends(own_job)]
 """A job's id from the path, after a check that the caller may see the job. Every route takes the id this way."""
 
 OwnerQuery = Annotated[str | None, Query(pattern=OWNER_PATTERN, description="Only an admin may name another owner.")]

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from contextlib import suppress
 from typing import Annotated
 
@@ -12,43 +11,36 @@ from muster.wire.base import suggestion
 from muster.wire.jobs import JobInfo, JobPage, State
 from muster.wire.kinds import KINDS
 from muster.wire.requests import refusal
-from muster_service.api.auth import CurrentCaller, JobId, OwnerQuery
+from muster_service.api.auth import JobId
 from muster_service.api.backend import BackendDep
-from muster_service.store import deletions, records
+from muster_service.api.filters import Cursor, FiltersDep
+from muster_service.store import deletions, endings, records
 from muster_workers.base import logs
 from muster_workers.base.failures import StorageFailed
+from muster_workers.base.iterators import mapped
 from muster_workers.storage import layout
 
 router = APIRouter()
 
 _log = logging.getLogger(__name__)
 
-_LABEL = re.compile(r"([\w./-]+)(?:[=:]([^\x00]+))?")
+_DELETING_THREADS = 8
 
 
 @router.get("/jobs")
 async def list_jobs(
     backend: BackendDep,
-    caller: CurrentCaller,
-    owner: OwnerQuery = None,
+    filters: FiltersDep,
     state: State | None = None,
     kind: str | None = None,
-    label: Annotated[list[str] | None, Query(max_length=16, description="`KEY=VALUE`, or `KEY`.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
-    cursor: Annotated[str | None, Query(pattern="^[0-9]{1,18}$")] = None,
+    cursor: Cursor = None,
 ) -> JobPage:
     """List jobs, newest first. Pass a page's `next_cursor` as `cursor` to get the next page."""
     if kind is not None and kind not in KINDS:
         raise refusal("kind", f"unknown kind {kind!r:.80}{suggestion(kind, KINDS)}")
-    labels = []
-    for text in label or []:
-        if not (match := _LABEL.fullmatch(text)):
-            raise refusal("label", f"write {text!r:.80} as KEY=VALUE")
-        labels.append((match[1], match[2]))
-    owner, after = caller.owner_filter(owner), int(cursor) if cursor else None
-    return await backend.database.read(
-        records.page, limit=limit, state=state, kind=kind, owner=owner, labels=labels, cursor=after
-    )
+    after = int(cursor) if cursor else None
+    return await backend.database.read(records.page, filters, limit=limit, state=state, kind=kind, cursor=after)
 
 
 @router.get("/jobs/{id}")
@@ -65,8 +57,8 @@ async def get_job(job_id: JobId, backend: BackendDep, wait: Annotated[float, Que
 
 @router.post("/jobs/{id}/cancel")
 async def cancel_job(job_id: JobId, backend: BackendDep) -> JobInfo:
-    """Cancel the job. A job that has ended stays as it is, so the request is safe to repeat."""
-    job = await backend.database.write(records.cancel, job_id)
+    """Cancel the job, or a sweep with its jobs. One that has ended stays as it is, so this is safe to repeat."""
+    job = await backend.database.write(endings.cancel, job_id)
     backend.scheduler.announce_ending()
     with logs.about(job_id=job.id, kind=job.kind, owner=job.owner):
         _log.info("Asked to cancel; it is now %s", job.state)
@@ -75,7 +67,8 @@ async def cancel_job(job_id: JobId, backend: BackendDep) -> JobInfo:
 
 @router.delete("/jobs/{id}", status_code=204)
 async def delete_job(job_id: JobId, backend: BackendDep) -> None:
-    """Remove an ended job, with its logs and artifacts."""
-    await backend.database.write(deletions.delete, job_id)
-    with suppress(StorageFailed):  # the scheduler's sweep finishes the work
-        await asyncio.to_thread(backend.storage.delete_folder, layout.job_folder(job_id))
+    """Remove an ended job, with its logs and artifacts. A sweep's jobs go with it."""
+    deleted = await backend.database.write(deletions.delete, job_id)
+    folders = map(layout.job_folder, deleted)
+    with suppress(StorageFailed):  # the scheduler's clean-up finishes the work
+        await asyncio.to_thread(lambda: list(mapped(backend.storage.delete_folder, folders, _DELETING_THREADS)))

@@ -19,6 +19,7 @@ from muster.wire.tasks import installed_tasks
 from muster.wire.uploads import UploadRequest
 
 _REFERENCE = "#/components/schemas/{model}"
+_WEBHOOK = {"url": "https://ci.example.com/hooks/muster", "secret": "whsec_" + "A" * 43 + "="}
 _BODIES = (CapsRequest, RetryRequest, TokenRequest, UploadRequest)
 
 
@@ -54,7 +55,7 @@ def _with_examples(body: dict[str, Any], examples: dict[str, Any]) -> dict[str, 
 
 JOB_BODY = _with_examples(
     {"requestBody": {"required": True, **_content("application/json", *(f"{kind.title()}Job" for kind in KINDS))}},
-    _job_examples(),
+    _job_examples() | {"any job with a webhook": {"kind": "netcheck", "params": {}, "notify": _WEBHOOK}},
 )
 RETRY_BODY = _with_examples(
     json_body(RetryRequest, required=False),

@@ -8,6 +8,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from muster.errors import BadRequest
 from muster.wire.jobs import RetriedJob
+from muster.wire.kinds import CONTROLLED_KINDS
 from muster.wire.requests import RetryRequest, parse, parse_job, refusal, with_jobs_replaced
 from muster_service.api import bodies, openapi
 from muster_service.api.auth import Caller, CurrentCaller, JobId
@@ -64,7 +65,9 @@ async def _settle_dependents(backend: Backend) -> None:
 def _request_of(old: dict[str, Any]) -> dict[str, Any]:
     # A job that ran had its parents succeed, and they may have been deleted since.
     after = [] if old["attempt"] else old["request"]["after"]
-    return {**old["request"], "resources": json.loads(old["shape"]), "after": after}
+    is_controlled = old["kind"] in CONTROLLED_KINDS  # A sweep's resources are those of its jobs.
+    resources = dict(old["request"]["resources"] or {}) if is_controlled else json.loads(old["shape"])
+    return {**old["request"], "resources": resources, "after": after}
 
 
 async def _submission(

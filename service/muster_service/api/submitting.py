@@ -13,15 +13,19 @@ from fastapi import APIRouter, Header, HTTPException, Request, Response
 
 from muster.wire.access import Scope
 from muster.wire.base import Params
+from muster.wire.fields import field_at
 from muster.wire.jobs import JobInfo, RetriedJob
-from muster.wire.requests import parse_job
+from muster.wire.kinds.sweep import SweepParams
+from muster.wire.requests import JobRequest, parse_job, refusal
 from muster.wire.uris import scheme_of
 from muster_service.api import bodies, openapi
 from muster_service.api.auth import Caller, CurrentCaller
 from muster_service.api.backend import NO_NUL, Backend, BackendDep
-from muster_service.api.sizing import choose_resources
 from muster_service.api.snapshots import snapshot_of
+from muster_service.controllers.sweep_requests import packed_snapshots, requests_made_by
+from muster_service.gangs.sizing import choose_resources
 from muster_service.policy.packing import why_unschedulable
+from muster_service.settings import Settings
 from muster_service.store import submissions
 from muster_service.store.submissions import Idempotency, LostRace, Submission, request_columns
 from muster_workers.base import logs
@@ -82,26 +86,49 @@ async def submission_of(
         if request.params.runs_user_code():
             why = request.params.why_it_runs_code()
             caller.require(Scope.CODE, f"{why}, so this job" if why else "A job that runs a user's code")
-        at_most = backend.nodes_at_most
-        resources = choose_resources(request.params, request.resources, at_most or nodes, limits)
-        reason = why_unschedulable(resources, nodes, at_most) or submissions.IN_LINE
+        at_most, made = backend.nodes_at_most, requests_made_by(request)
+        for each in (request, *made):
+            _check_webhook(each, backend.settings)
+        for each in made:
+            choose_resources(each, at_most or nodes, limits)
+        resources = choose_resources(request, at_most or nodes, limits)
+        reason = (resources.workers and why_unschedulable(resources, nodes, at_most)) or submissions.IN_LINE
         return Submission(
             request, request_columns(request), resources, owner, confined, reason, [], idempotency_of(key, body)
         )
 
     # Validating a large request takes seconds, which must block neither the event loop nor a transaction.
-    submission = validate() if small else await in_thread(validate)
+    is_quick = small and field_at(body, "kind") != "sweep"
+    submission = validate() if is_quick else await in_thread(validate)
     params, confinement = submission.request.params, None
     if confined and params.uris():
         confinement = backend.settings.confinement(owner)
         await in_thread(lambda: _check_paths(params, confinement))
     if "code" in params.uris():
         return replace(submission, code=await in_thread(lambda: snapshot_of(params, confinement).pack()))
+    if isinstance(params, SweepParams):
+        code = await in_thread(lambda: packed_snapshots(params.requests, lambda own: snapshot_of(own, confinement)))
+        return replace(submission, code=code)
     return submission
 
 
 async def in_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_threads.submit(function))
+
+
+def _check_webhook(request: JobRequest[Params], settings: Settings) -> None:
+    """Refuse at once an address that is plainly forbidden. A name is checked when it is called."""
+    if not request.notify:
+        return
+    from muster_workers.net.guard import AddressGuard, BlockedAddress  # aiohttp is slow to import.
+
+    host = request.notify.host
+    try:
+        AddressGuard(map(str, settings.allow_networks)).require("127.0.0.1" if host == "localhost" else host)
+    except BlockedAddress as error:
+        raise refusal("notify.url", str(error.strerror)) from None
+    except ValueError:
+        return
 
 
 def _check_paths(params: Params, confinement: Confinement) -> None:
@@ -111,7 +138,7 @@ def _check_paths(params: Params, confinement: Confinement) -> None:
             if scheme_of(uri) != "hf":  # a rank asks the hub whether the repository is public
                 confinement.check(uri)
         except OutOfBounds as error:
-            raise HTTPException(403, f"params.{param}: {error}") from None
+            raise HTTPException(403, f"params.{param.partition(' ')[0]}: {error}") from None
 
 
 async def enqueue(backend: Backend, add: Callable[[], Awaitable[J]], response: Response) -> J:

@@ -33,8 +33,9 @@ from muster_service.api import (
 from muster_service.api.backend import Backend
 from muster_service.api.problems import handle_errors
 from muster_service.gangs import ray_internals
+from muster_service.pages import comparing as comparison_pages
 from muster_service.pages import jobs as job_pages
-from muster_service.pages import signing_in
+from muster_service.pages import listings, signing_in, site
 from muster_service.scheduler.actor import ON_THE_HEAD_NODE
 from muster_service.scheduler.service_log import open_log
 from muster_service.settings import Deployment
@@ -70,12 +71,14 @@ def create_app(deployment: Deployment) -> FastAPI:
     app.add_middleware(auth.Authenticate, backend=backend)
     app.add_middleware(caching.NoStore)
     handle_errors(app)
+    app.add_exception_handler(404, site.not_found)
     include = partial(app.include_router, prefix="/v1", responses=openapi.PROBLEMS)
     for routes in (submitting, retrying, jobs, events, outputs, checkpoints, comparing, samples, uploads, status):
         include(routes.router, dependencies=[Depends(auth.read_or_submit)])
     include(access.for_admins, dependencies=[Depends(auth.admin_only)])
     include(access.for_anybody)
-    for router in (status.probes, metrics.router, signing_in.router, job_pages.router, job_pages.static):
+    pages = (signing_in, listings, job_pages, comparison_pages, site)
+    for router in (status.probes, metrics.router, *(each.router for each in pages), site.static):
         app.include_router(router)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     return app

@@ -39,7 +39,7 @@ def _start(settings: Settings, stack: ExitStack) -> None:
     home = Home(settings.home)
     stack.enter_context(preflight.lock_home(home))
     token = settings.token or SecretStr(embedded_ray.persistent_secret(home.token_file))
-    for secret in ("MUSTER_TOKEN", "MUSTER_DATABASE"):
+    for secret in ("MUSTER_TOKEN", "MUSTER_DATABASE", "MUSTER_MLFLOW_URI", "MUSTER_MLFLOW_TOKEN"):
         os.environ.pop(secret, None)  # or every rank would inherit it
     if not settings.ray_address:
         settings.port = stack.enter_context(preflight.reserved_port(settings.host, settings.port))
@@ -67,6 +67,7 @@ def _start(settings: Settings, stack: ExitStack) -> None:
         settings.port = stack.enter_context(launch.lock_cluster(settings))
     else:
         settings.node_cache = settings.node_cache or home.path / "cache"
+    settings.public_url = settings.public_url or _url(settings)
     cluster_name = launch.cluster_name() if settings.ray_address else f"{socket.gethostname()}:{home.path}"
     stack.enter_context(launch.service(Deployment(settings, token, cluster_name, environment, file_links)))
     url = _url(settings)

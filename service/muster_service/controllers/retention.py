@@ -22,13 +22,13 @@ _COMPACT_EVERY_S = 60
 _LATE_WRITES_S = 600
 
 
-async def keep_sweeping(database: Database, settings: Settings) -> None:
+async def keep_cleaning(database: Database, settings: Settings) -> None:
     retention_s = settings.retention_days and settings.retention_days * 86_400
     while True:
         try:
-            await sweep(database, await asyncio.to_thread(open_storage, settings.store), retention_s)
+            await clean_up(database, await asyncio.to_thread(open_storage, settings.store), retention_s)
         except Exception:
-            _log.exception("The sweep of the store failed, and will be tried again")
+            _log.exception("The clean-up of the store failed, and will be tried again")
         await asyncio.sleep(min(max(retention_s / 4, 1), _LONGEST_PAUSE_S) if retention_s else _LONGEST_PAUSE_S)
 
 
@@ -40,7 +40,7 @@ async def keep_compacting(database: Database) -> None:
             await database.write(clusters.forget_old)
 
 
-async def sweep(database: Database, storage: Storage, retention_s: float | None) -> None:
+async def clean_up(database: Database, storage: Storage, retention_s: float | None) -> None:
     if retention_s:
         for job_id in await database.read(deletions.expired, retention_s):
             with suppress(NoSuchJob, WrongState):  # another scheduler was first, or a job still needs it

@@ -1,76 +1,47 @@
-"""The page that lists jobs, and the pages of one job."""
+"""The pages of one job."""
 
 import asyncio
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from muster.wire.access import Scope
-from muster.wire.jobs import Checkpoint, State
-from muster.wire.kinds import KINDS, runs_a_program
+from muster.wire.jobs import Checkpoint, JobInfo
+from muster.wire.kinds import runs_a_program
+from muster.wire.kinds.sweep import SweepResult
 from muster.wire.limits import FILE_BODY_BYTES
-from muster_service.api import auth, checkpoints, jobs, outputs, samples, status
-from muster_service.api.auth import CurrentCaller, JobId
+from muster_service.api import checkpoints, jobs, outputs, samples, status
+from muster_service.api.auth import Caller, CurrentCaller, JobId
 from muster_service.api.backend import NO_NUL, Backend, BackendDep
 from muster_service.gangs.store_outages import WAITING_FOR_STORE
-from muster_service.pages.rendering import STATIC, rendered
-from muster_service.pages.signing_in import PageRoute, signed_in
+from muster_service.pages.listings import ROWS
+from muster_service.pages.rendering import rendered
+from muster_service.pages.signing_in import page_router
 from muster_service.reports import page
+from muster_service.reports.sweep_report import sweep_report
 from muster_service.store import records, saved_files
+from muster_service.store.search import Filters
 from muster_workers.base.blocks import Curves
 from muster_workers.base.failures import StorageFailed
 from muster_workers.data.curves import curves_at
 from muster_workers.storage import Missing
 
-router = APIRouter(
-    route_class=PageRoute, include_in_schema=False, dependencies=[Depends(signed_in), Depends(auth.read_or_submit)]
-)
-static = APIRouter(include_in_schema=False)
+router = page_router()
 
-_ROWS = 50
 _SAMPLES = 20
-_ARTIFACTS = 100
+_ARTIFACTS, _ARTIFACTS_ALONE = 100, 1000
 _LOG_ROWS = 100
 _LOG_CHARACTERS = 50_000
 
-Text = Annotated[str, Query(pattern=NO_NUL, max_length=1024)]
-
-
-@router.get("/")
-async def list_page(
-    request: Request,
-    caller: CurrentCaller,
-    backend: BackendDep,
-    state: State | Literal[""] = "",
-    kind: Text = "",
-    owner: Text = "",
-    label: Text = "",
-    cursor: Annotated[str, Query(pattern="^[0-9]{0,18}$")] = "",
-) -> Response:
-    owner, labels = owner.strip(), [label.strip()] if label.strip() else None
-    found = await jobs.list_jobs(backend, caller, owner or None, state or None, kind or None, labels, _ROWS, cursor)
-    older = found.next_cursor and f"?{request.url.include_query_params(cursor=found.next_cursor).query}"
-    filters = {"state": state, "kind": kind, "owner": owner, "label": label}
-    outage = await status.database_outage(backend)
-    return rendered(
-        "jobs.html",
-        caller=caller,
-        outage=outage,
-        jobs=found.jobs,
-        older=older,
-        states=State,
-        kinds=KINDS,
-        chosen=filters,
-    )
-
 
 @router.get("/jobs/{id}")
-async def job_page(job_id: JobId, caller: CurrentCaller, backend: BackendDep) -> Response:
+async def job_page(
+    job_id: JobId, caller: CurrentCaller, backend: BackendDep, rank: Annotated[str, Query(pattern="^[0-9]{0,4}$")] = ""
+) -> Response:
     read = backend.database.read
     job, report = await read(records.get, job_id), await read(records.artifact, job_id, page.NAME)
-    log = await read(records.log_tail, job_id, _LOG_ROWS)
     curves, saved = None, list[Checkpoint]()
     if runs_a_program(job.kind) and not (job.waiting_reason or "").startswith(WAITING_FOR_STORE):
         with suppress(StorageFailed):  # The rest of the page needs no store.
@@ -79,15 +50,29 @@ async def job_page(job_id: JobId, caller: CurrentCaller, backend: BackendDep) ->
     return rendered(
         "job.html",
         caller=caller,
+        watched=[job_id],
         outage=await status.database_outage(backend),
         job=job,
+        is_stopping=await read(records.any_is_stopping, [job_id]),
+        parents=await read(records.parents, job_id),
         has_report=report is not None,
         artifacts=await outputs.artifact_page(backend, job_id, _ARTIFACTS),
         curves=curves,
         checkpoints=saved,
-        log=log[-_LOG_CHARACTERS:].partition("\n")[2] if len(log) > _LOG_CHARACTERS else log,
+        rank=rank,
+        log=await read(records.log_tail, job_id, int(rank) if rank else None, _LOG_ROWS, _LOG_CHARACTERS),
         may_cancel=caller.is_admin or Scope.SUBMIT in caller.scopes,
+        **await _of_sweep(backend, job, caller),
     )
+
+
+async def _of_sweep(backend: Backend, job: JobInfo, caller: Caller) -> dict[str, Any]:
+    """Return a sweep's ranking, or until it has one, its newest jobs."""
+    if job.kind != "sweep":
+        return {}
+    if job.result:
+        return {"blocks": list(sweep_report(SweepResult.model_validate(job.result), job.params["matrix"]))}
+    return {"children": await jobs.list_jobs(backend, Filters(caller.owner_filter(None), parent=job.id), limit=ROWS)}
 
 
 async def _curves(backend: Backend, job_id: str) -> Curves | None:
@@ -115,6 +100,7 @@ async def samples_page(
     return rendered(
         "job_samples.html",
         caller=caller,
+        watched=[job_id],
         job=job,
         found=found,
         chosen={"wrong": wrong, "q": q, "task": task},
@@ -124,18 +110,30 @@ async def samples_page(
     )
 
 
+@router.get("/jobs/{id}/artifacts")
+async def artifacts_page(
+    job_id: JobId, caller: CurrentCaller, backend: BackendDep, cursor: Annotated[str, Query(pattern=NO_NUL)] = ""
+) -> Response:
+    job, found = (
+        await backend.database.read(records.get, job_id),
+        await outputs.artifact_page(backend, job_id, _ARTIFACTS_ALONE, cursor),
+    )
+    return rendered("job_artifacts.html", caller=caller, watched=[job_id], job=job, artifacts=found)
+
+
 @router.get("/jobs/{id}/report")
-async def report_page(job_id: JobId, backend: BackendDep, framed: bool = False) -> Response:
+async def report_page(job_id: JobId, backend: BackendDep, framed: bool = False, save: bool = False) -> Response:
     """Return the report itself. After a redirect to S3, the browser would save it rather than show it."""
     stored = await backend.database.read(records.artifact, job_id, page.NAME)
     if stored is None or stored.size > FILE_BODY_BYTES:
         raise HTTPException(404, f"Job {job_id} has no report that can be shown here")
     html = await asyncio.to_thread(backend.storage.get, stored.key)
-    return Response(html, headers=outputs.report_headers(framed=framed), media_type="text/html")
+    saving = {"Content-Disposition": f'attachment; filename="report-{job_id}.html"'} if save else {}
+    return Response(html, headers=outputs.report_headers(framed=framed) | saving, media_type="text/html")
 
 
 @router.post("/jobs/{id}/cancel")
-async def cancel_from_page(job_id: JobId, caller: CurrentCaller, backend: BackendDep) -> Response:
+async def cancel_from_page(job_id: JobId, backend: BackendDep) -> Response:
     await jobs.cancel_job(job_id, backend)
     return RedirectResponse(f"/jobs/{job_id}", 303)
 
@@ -143,11 +141,3 @@ async def cancel_from_page(job_id: JobId, caller: CurrentCaller, backend: Backen
 router.get("/jobs/{id}/logs")(outputs.get_logs)
 router.get("/jobs/{id}/artifacts/{name:path}")(outputs.get_artifact)
 router.get("/jobs/{id}/checkpoints/{name:path}")(checkpoints.get_checkpoint)
-
-
-@static.get("/static/{name}")
-async def static_file(name: str) -> Response:
-    if name not in STATIC:
-        raise HTTPException(404)
-    text, media_type = STATIC[name]
-    return Response(text, headers={"Cache-Control": "max-age=300"}, media_type=media_type)

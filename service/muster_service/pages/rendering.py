@@ -6,7 +6,8 @@ from typing import Any
 from fastapi.responses import HTMLResponse
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from muster._text.status import amount_and_speed, amount_done, seconds_run
+from muster._text.status import amount_and_speed, amount_done, notification_text, seconds_run
+from muster._text.summary import brief_uri, outcome_of, subject_of
 from muster.wire.jobs import JobInfo
 from muster_service.reports import page, plot
 from muster_workers.base import numbers
@@ -39,17 +40,17 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"plot": plot, "redact": str}  # Samples are shown as their artifact has them.
-_templates.filters |= page.SAMPLE_FILTERS | {
-    "abridged": page.abridged,
-    "amount_and_speed": amount_and_speed,
-    "amount_done": amount_done,
+_templates.globals |= {"plot": plot, "on_jobs_page": True, "redact": str}  # Samples are shown as stored.
+_templates.filters |= page.FILTERS | {
+    **{each.__name__: each for each in (amount_and_speed, amount_done, notification_text)},
+    **{each.__name__: each for each in (brief_uri, outcome_of, subject_of, page.abridged)},
     "ran_for": _ran_for,
-    "short": numbers.short,
 }
 
 
 def rendered(template: str, status: int = 200, **values: Any) -> HTMLResponse:
     return HTMLResponse(
-        _templates.get_template(template).render({"caller": None, "outage": None} | values), status, _HEADERS
+        _templates.get_template(template).render({"caller": None, "outage": None, "watched": None} | values),
+        status,
+        _HEADERS,
     )

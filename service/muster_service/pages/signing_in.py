@@ -1,11 +1,12 @@
 """Signing in and out of the jobs page, and the session cookie."""
 
+import re
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
@@ -19,6 +20,7 @@ from muster_service.store.database import DatabaseUnavailable
 from muster_service.store.tickets import Purpose, Ticket
 
 _FORM_BYTES = 2**16
+_OWN_PAGE = re.compile(r"/(?:(?:jobs/|leaderboard|compare|\?)[!-~]*)?")
 
 
 class PageRoute(APIRoute):
@@ -37,9 +39,7 @@ class PageRoute(APIRoute):
                     return rendered("outage.html", 503, outage=problem.detail, is_get=request.method == "GET")
             if problem.status != 401:
                 return rendered("problem.html", problem.status, problem=problem, caller=request.scope.get("user"))
-            reply = rendered(
-                "sign_in.html", 401, problem=problem, then=request.query_params.get("then", request.url.path)
-            )
+            reply = rendered("sign_in.html", 401, problem=problem, then=_wanted_by(request))
             reply.headers["WWW-Authenticate"] = "Bearer"
             return reply
 
@@ -59,8 +59,15 @@ async def signed_in(request: Request, backend: BackendDep) -> None:
     token_id = await backend.database.read(tickets.find, session) if session.secret else None
     caller = None if token_id is None else await auth.caller_of(token_id, backend)
     if caller is None:
-        raise HTTPException(401, "")
+        ended = "Your session has ended. You have signed out, or it has expired." * bool(session.secret)
+        raise HTTPException(401, ended if token_id is None else "Your token has been revoked.")
     request.scope["user"] = caller
+
+
+def page_router() -> APIRouter:
+    """Return a router for pages that need a caller."""
+    needs = [Depends(signed_in), Depends(auth.read_or_submit)]
+    return APIRouter(route_class=PageRoute, include_in_schema=False, dependencies=needs)
 
 
 @router.get("/sign-in")
@@ -94,8 +101,8 @@ async def _start_session(request: Request, caller: auth.Caller, backend: Backend
     await _consume(_session(request, backend), backend)
     session = Ticket.new(Purpose.SESSION, backend.admin_token)
     await backend.database.write(tickets.add, session, caller.token_id)
-    is_a_job = then.startswith("/jobs/") and then.removeprefix("/jobs/").isalnum()
-    reply, lifetime_s = RedirectResponse(then if is_a_job else "/", 303), tickets.LIFETIME_S[session.purpose]
+    reply = RedirectResponse(then if _OWN_PAGE.fullmatch(then) else "/", 303)
+    lifetime_s = tickets.LIFETIME_S[session.purpose]
     is_https = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
     reply.set_cookie(_cookie(request), session.secret, lifetime_s, secure=is_https, httponly=True, samesite="lax")
     return reply
@@ -106,6 +113,14 @@ async def _consume(ticket: Ticket, backend: Backend) -> str | None:
     if await backend.database.read(tickets.find, ticket) is None:
         return None
     return await backend.database.write(tickets.consume, ticket)
+
+
+def _wanted_by(request: Request) -> str:
+    """Return the page to show after a sign-in. For a form, that is the page which had it."""
+    if request.url.path == "/sign-in":
+        return request.query_params.get("then", "/")
+    path = quote(request.scope["path"])
+    return f"{path}?{request.url.query}".removesuffix("?") if request.method == "GET" else path.rpartition("/")[0]
 
 
 def _session(request: Request, backend: Backend) -> Ticket:

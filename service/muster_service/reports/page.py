@@ -10,6 +10,7 @@ from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
 from muster._text.status import seconds_run
+from muster._text.summary import title_of
 from muster.wire.jobs import JobInfo
 from muster.wire.samples import Texts
 from muster_service.reports import plot
@@ -43,8 +44,14 @@ def _as_list(value: Texts | None) -> list[str | None]:
     return [value] if isinstance(value, str) else value or []
 
 
-SAMPLE_FILTERS = {"as_list": _as_list, "exact": numbers.exact, "verbatim": _verbatim}
-"""Those that `samples.html` needs."""
+FILTERS = {
+    **{each.__name__: each for each in (numbers.exact, numbers.percent, numbers.short, numbers.with_interval)},
+    "as_list": _as_list,
+    "data_url": _data_url,
+    "title_of": title_of,
+    "verbatim": _verbatim,
+}
+"""Those that the templates of a report need."""
 
 _templates = Environment(
     loader=PackageLoader(__package__),
@@ -55,8 +62,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"short": numbers.short, "exact": numbers.exact, "percent": numbers.percent}
-_templates.filters |= {"with_interval": numbers.with_interval, "data_url": _data_url} | SAMPLE_FILTERS
+_templates.filters |= FILTERS
 _templates.globals |= {"plot": plot, "policy": Markup(POLICY)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from muster_workers.base.blocks import Lines, Quantity
+from muster_workers.base.blocks import Estimates, Lines, Point, Quantity, Trend
 from muster_workers.base.numbers import short
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 840, 12, 232
@@ -29,6 +29,51 @@ class Curve:
     x_ticks: dict[float, str]
     y_ticks: dict[float, str]
     last: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Its positions are percentages, so that it fits any width while its text keeps its size."""
+
+    series: dict[str, list[Point]]
+    x_ticks: dict[float, str]
+    y_ticks: dict[float, str]
+
+
+def trend(block: Trend) -> Chart:
+    """Lay out the chart. Its x is logarithmic where the values grow by factors, as learning rates do."""
+    points = [point for own in block.series.values() for point in own]
+    xs = sorted({point.x for point in points})
+    ys = [_drawable(y) for point in points for y in (point.y, *(point.interval or ()))]
+    y_ticks = _ticks_between(min(ys), max(ys))
+    if xs[0] > 0 and xs[-1] >= 16 * xs[0] and xs[len(xs) // 2] < (xs[0] + xs[-1]) / 3:
+        x_ticks, x = xs[:: math.ceil(len(xs) / _MOST_TICKS)], _axis(xs[0], xs[-1], 0, 100, math.log)
+    else:
+        ticks = _ticks_between(xs[0], xs[-1], least_step=all(each.is_integer() for each in xs))
+        x_ticks, x = ticks, _axis(ticks[0], ticks[-1], 0, 100)
+    to_y = _axis(y_ticks[0], y_ticks[-1], 100, 0)
+
+    def placed(point: Point) -> Point:
+        y, low, high = (to_y(_drawable(each)) for each in (point.y, *(point.interval or (point.y, point.y))))
+        return Point(x(point.x), y, point.interval and (low, high))
+
+    return Chart(
+        {name: sorted(map(placed, own), key=lambda point: point.x) for name, own in block.series.items()},
+        {x(tick): f"{tick:,.0f}" if 1000 <= tick < 1e6 else f"{tick:.4g}" for tick in x_ticks},
+        {to_y(tick): f"{tick:.5g}" for tick in y_ticks},
+    )
+
+
+def scale_of(block: Estimates) -> Callable[[float], float]:
+    """Return the function that gives a value's place in a row of the block, as a percentage."""
+    ends = (each for row in block.rows for each in (row.value, *(row.interval or ())))
+    values = [_drawable(each) for each in (*ends, block.reference) if each is not None] or [0]
+    place = _axis(min(values), max(values), 2, 98)
+    return lambda value: place(_drawable(value))
+
+
+def _drawable(value: float) -> float:
+    return max(min(value, _LARGEST), -_LARGEST)
 
 
 def curve(points: Sequence[tuple[int, float]]) -> Curve:

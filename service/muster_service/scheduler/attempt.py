@@ -140,7 +140,8 @@ class Attempt:
             await self._finish_cancelled()
 
     async def _finish(self, outcome: Outcome) -> None:
-        if outcome.error:
+        # The ranks of a job that only missed its own check have ended well, so their gang stays warm.
+        if outcome.error and not (outcome.result and outcome.error.code == ErrorCode.CHECK_FAILED):
             outcome = replace(outcome, error=await self._supervisor.stop(outcome.error))
             self._note_node_fault()
         outcome = self._redacted(outcome)
@@ -175,8 +176,11 @@ class Attempt:
             _log.info("Succeeded")
 
     async def _finish_cancelled(self) -> None:
-        _log.info("Stopped, since the job was cancelled or its lease ran out")
-        if closed := await self._close_log("The job was cancelled, or its lease ran out"):
+        job_id = self._claim.job_id
+        state = (await retry_until_available(self._database.read, records.states, [job_id])).get(job_id)
+        cause = "The job was cancelled" if state in (State.CANCELLED, None) else "Its lease ran out"
+        _log.info("Stopped. %s", cause)
+        if closed := await self._close_log(cause):
             with suppress(StorageFailed):  # `keep_finalizing` tries again.
                 files = await self._save(closed)
                 await retry_until_available(self._database.write, attempts.attach, self._fence, files)

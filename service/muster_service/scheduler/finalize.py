@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from muster.wire.jobs import JobInfo
-from muster.wire.kinds import runs_a_program
+from muster.wire.kinds import CONTROLLED_KINDS, runs_a_program
 from muster.wire.redaction import redact
+from muster_service.controllers.runner import controller_of
 from muster_service.reports import page
 from muster_service.scheduler.collector import Collector
 from muster_service.store import attempts, records
@@ -71,6 +72,8 @@ async def _finalize(database: Database, store: str, job_id: str, fence: attempts
         if runs_a_program(job.kind):
             await (collector := Collector(database, store, job_id, fence)).collect()
             report = await collector.report()
+        elif job.kind in CONTROLLED_KINDS and job.result:
+            report = await asyncio.to_thread(lambda: list(controller_of(job.kind).report(job)))
         await database.write(attempts.attach, fence, await save(store, job, _NO_ATTEMPT, log.text, report))
     except (NoSuchJob, DatabaseUnavailable):
         pass

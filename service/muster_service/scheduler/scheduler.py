@@ -13,7 +13,9 @@ import sqlalchemy as sa
 
 from muster.wire.cluster import WarmGang
 from muster.wire.jobs import Resources
-from muster_service.controllers import retention
+from muster_service.controllers import indexing, mlflow, retention, webhooks
+from muster_service.controllers.base import ControllerContext
+from muster_service.controllers.runner import Controllers
 from muster_service.gangs import cluster
 from muster_service.gangs.clock import Clock
 from muster_service.gangs.gang import Gang
@@ -31,7 +33,7 @@ from muster_service.scheduler.leases import Leases
 from muster_service.scheduler.membership import Membership
 from muster_service.scheduler.service_log import open_log
 from muster_service.settings import Deployment
-from muster_service.store import attempts, caps, queue
+from muster_service.store import attempts, caps, controlled, queue
 from muster_service.store.database import Database, DatabaseUnavailable, retry_until_available
 from muster_workers.base import logs, outages
 from muster_workers.base.messages import RankSettings
@@ -78,10 +80,17 @@ class Scheduler:
         self._ending_event = asyncio.Event()
         self._preemption: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._finalize_due = asyncio.Event()
+        at_most = nodes_at_most(settings.node_groups)
+        self._controllers = Controllers(
+            ControllerContext(self._database, settings, lambda: at_most or self._snapshot.nodes, self._announce)
+        )
         loops = (
             self._loop(),
             finalize.keep_finalizing(self._database, settings.store, self._finalize_due),
-            retention.keep_sweeping(self._database, settings),
+            retention.keep_cleaning(self._database, settings),
+            indexing.keep_indexing(self._database),
+            webhooks.keep_delivering(self._database, settings),
+            mlflow.keep_exporting(self._database, settings),
             retention.keep_compacting(self._database),
         )
         self._loops = list(map(asyncio.create_task, loops))
@@ -110,6 +119,9 @@ class Scheduler:
 
     async def announce(self) -> None:
         """Announce that a job may have ended, so that its dependants are settled and its long polls are woken."""
+        self._announce()
+
+    def _announce(self) -> None:
         self._signal_ending()
         self._finalize_due.set()
 
@@ -142,6 +154,7 @@ class Scheduler:
         """Stop starting jobs, give the running ones `wait_s` to end, and requeue the rest."""
         for loop in self._loops:
             loop.cancel()
+        self._controllers.update({})
         self._snapshot.demand({})
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=wait_s)
@@ -183,14 +196,15 @@ class Scheduler:
             await self._maintain()
         # A job that we are about to claim, or have only just ended, may still read as queued.
         launched = {job_id: (self._owners[job_id], gang.placement.shape) for job_id, gang in self._running.items()}
-        waiting, allowances, must_settle = await self._database.read(_read_queue, launched)
+        waiting, allowances, gangless, must_settle = await self._database.read(_read_queue, launched)
         if must_settle or await self._has_overlooked_dependants():
             await self._database.write(queue.settle_dependants)
             self._full_scan_due = 0  # each call settles a limited number, so scan again
-            await self.announce()
-            waiting, allowances, _ = await self._database.read(_read_queue, launched)
+            self._announce()
+            waiting, allowances, gangless, _ = await self._database.read(_read_queue, launched)
         if self._membership.is_superseded:
-            waiting = []
+            waiting, gangless = [], {}
+        self._controllers.update(gangless)
         self._has_work = bool(waiting or self._running)
         if reason := self._store.waiting_reason:
             await self._store_reasons(waiting, {job.id: reason for job in waiting})
@@ -261,7 +275,7 @@ class Scheduler:
             with logs.about(job_id=job_id):
                 _log.warning("Recovered from a scheduler or cluster that was lost")
         if await self._database.write(attempts.fail_overdue) or recovered:
-            await self.announce()
+            self._announce()
 
     def _nodes_in_use(self) -> set[str]:
         return {node for gang in (*self._running.values(), *self._pool.idle_s()) for node in gang.placement.nodes}
@@ -304,8 +318,8 @@ class Scheduler:
 
 def _read_queue(
     connection: sa.Connection, launched: Mapping[str, tuple[str, Resources]]
-) -> tuple[list[queue.Queued], dict[str, caps.Allowance], bool]:
-    """Return the next jobs in the queue, their owners' allowances, and whether any dependants need settling."""
+) -> tuple[list[queue.Queued], dict[str, caps.Allowance], dict[str, str], bool]:
+    """Return the next jobs, their owners' allowances, the controllers' jobs, and whether dependants need settling."""
     waiting = [job for job in queue.heads(connection, _JOBS_PER_SUBQUEUE) if job.id not in launched]
     allowances = caps.allowances(connection, launched) if waiting else {}
-    return waiting, allowances, queue.has_dependants_to_settle(connection, thorough=False)
+    return waiting, allowances, controlled.ready(connection), queue.has_dependants_to_settle(connection, thorough=False)

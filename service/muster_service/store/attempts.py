@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from muster.wire.base import Params
 from muster.wire.jobs import ErrorCode, JobError, JobInfo, Progress, State
 from muster.wire.requests import JobRequest
-from muster_service.store import caps, counters, queue, records
+from muster_service.store import caps, counters, endings, queue, records
 from muster_service.store.database import Now
-from muster_service.store.schema import ACTIVE, artifacts, jobs, logs, requests
+from muster_service.store.schema import ACTIVE, UNENDED, artifacts, jobs, logs, requests
 from muster_workers.base.messages import Artifacts, Outcome
 
 _LONGEST_BACKOFF_S = 30
@@ -162,7 +162,7 @@ def publish(
         "error": outcome.error and outcome.error.model_dump(),
         "progress": progress.model_dump(),
     }
-    if not records.end(connection, fence.holds, state, artifact_bytes, **ending):
+    if not endings.end(connection, fence.holds, state, artifact_bytes, **ending):
         stored = sa.select(jobs.c.state, jobs.c.result, jobs.c.error).where(fence.is_latest)
         return connection.execute(stored).first() == (state, ending["result"], ending["error"])
     _insert_artifacts(connection, fence, outcome.artifacts)
@@ -237,7 +237,7 @@ def recover(
     rows = [job for job in connection.execute(locking) if job.id not in running_here] if found else []
     for job in rows:
         fence = Fence(job.seq, job.attempt)
-        _insert_logs(connection, fence, [(0, _recovery_line(fence))])
+        insert_logs(connection, fence, [(0, _recovery_line(fence))])
         if job.attempts_left > 1:
             requeue(connection, fence, _SCHEDULER_LOST)
         else:
@@ -247,13 +247,13 @@ def recover(
 
 
 def fail_overdue(connection: sa.Connection) -> int:
-    """Fail the jobs whose deadline has passed while they wait for another attempt."""
+    """Fail the jobs whose deadline has passed while no attempt runs them."""
     # Select by deadline alone, which few jobs have. Selecting by state would read the whole queue.
     rows = connection.execute(sa.select(jobs).where(jobs.c.deadline.between(0, Now()))).all()
     return sum(
-        records.end(
+        endings.end(
             connection,
-            (jobs.c.seq == job.seq) & (jobs.c.state == State.QUEUED),
+            (jobs.c.seq == job.seq) & jobs.c.state.in_(UNENDED) & jobs.c.scheduler.is_(None),
             State.FAILED,
             error=timed_out(job.timeout_s).model_dump(),
         )
@@ -282,7 +282,7 @@ def append_lines(connection: sa.Connection, fence: Fence, lines: Lines) -> int:
         return lines.cursor
     since = {"job": fence.seq, "attempt": fence.attempt, "cursor": lines.cursor, "other": _recovery_line(fence)}
     stored = sorted(connection.scalars(_ROWS_SINCE, since))[: len(lines.texts)]
-    return max([*stored, *_insert_logs(connection, fence, lines.texts[len(stored) :])])
+    return max([*stored, *insert_logs(connection, fence, lines.texts[len(stored) :])])
 
 
 def _recovery_line(fence: Fence) -> str:
@@ -290,7 +290,7 @@ def _recovery_line(fence: Fence) -> str:
     return f"muster: attempt {fence.attempt} ended. {_SCHEDULER_LOST}\n"
 
 
-def _insert_logs(connection: sa.Connection, fence: Fence, texts: Sequence[tuple[int, str]]) -> Sequence[int]:
+def insert_logs(connection: sa.Connection, fence: Fence, texts: Sequence[tuple[int, str]]) -> Sequence[int]:
     rows = [{"job": fence.seq, "attempt": fence.attempt, "rank": rank, "lines": text} for rank, text in texts]
     return connection.scalars(logs.insert().returning(logs.c.seq), rows).all() if rows else []
 

@@ -44,19 +44,9 @@ def count_interruption(connection: sa.Connection, kind: str, *, lost: bool) -> N
     _add(connection, {Key(Name.INTERRUPTIONS, kind, "lost" if lost else "handed_back"): 1})
 
 
-def count_ending(connection: sa.Connection, job: Mapping[Any, Any], artifact_bytes: int) -> None:
-    kind = job["kind"]
-    amounts: dict[Key, float] = {
-        Key(Name.ENDINGS, kind, job["state"]): 1,
-        Key(Name.ARTIFACT_BYTES, kind): artifact_bytes,
-    }
-    if job["error"]:
-        amounts[Key(Name.FAILURES, kind, job["error"]["code"])] = 1
-    if job["started_at"]:
-        amounts |= _observed(Name.DURATION, kind, job["finished_at"] - job["started_at"])
-    for field in _COUNTED_IN_RESULTS:
-        amounts[Key(Name.RESULT, kind, field)] = (job["result"] or {}).get(field, 0)
-    _add(connection, amounts)
+def count_endings(connection: sa.Connection, ended: Iterable[Mapping[Any, Any]], artifact_bytes: int) -> None:
+    amounts = ((*key, amount) for job in ended for key, amount in _of_ending(job, artifact_bytes).items())
+    _add(connection, _summed(amounts))
 
 
 def totals(connection: sa.Connection) -> defaultdict[Key, float]:
@@ -70,6 +60,21 @@ def compact(connection: sa.Connection) -> None:
         counter_rows.c.name, counter_rows.c.kind, counter_rows.c.label, counter_rows.c.amount
     )
     _add(connection, _summed(connection.execute(taken)))
+
+
+def _of_ending(job: Mapping[Any, Any], artifact_bytes: int) -> dict[Key, float]:
+    kind = job["kind"]
+    amounts: dict[Key, float] = {
+        Key(Name.ENDINGS, kind, job["state"]): 1,
+        Key(Name.ARTIFACT_BYTES, kind): artifact_bytes,
+    }
+    if job["error"]:
+        amounts[Key(Name.FAILURES, kind, job["error"]["code"])] = 1
+    if job["started_at"]:
+        amounts |= _observed(Name.DURATION, kind, job["finished_at"] - job["started_at"])
+    for field in _COUNTED_IN_RESULTS:
+        amounts[Key(Name.RESULT, kind, field)] = (job["result"] or {}).get(field, 0)
+    return amounts
 
 
 def _summed(rows: Iterable[Any]) -> defaultdict[Key, float]:

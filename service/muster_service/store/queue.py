@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from muster.wire.jobs import ErrorCode, JobError, Resources, State
-from muster_service.store import records
+from muster_service.store import endings
 from muster_service.store.database import Now
 from muster_service.store.schema import UNSUCCESSFUL, dependencies, jobs
 from muster_service.store.submissions import IN_LINE
@@ -61,7 +61,7 @@ class Queued:
 
 
 def heads(connection: sa.Connection, per_subqueue: int) -> list[Queued]:
-    """Return the first ready jobs of each subqueue, by priority and then age.
+    """Return the first ready jobs of each subqueue that needs a gang, by priority and then age.
 
     A subqueue has the jobs of one shape and one owner. Reading by subqueue means that jobs which cannot start never
     hide one that can, and that the cost does not grow with the queue.
@@ -70,7 +70,7 @@ def heads(connection: sa.Connection, per_subqueue: int) -> list[Queued]:
     subqueue = connection.execute(_NEXT_SHAPE, {"shape": ""}).first()
     while subqueue:
         shape, here = Resources.model_validate_json(subqueue.shape), subqueue._asdict()
-        rows = connection.execute(_FIRST_IN_SUBQUEUE, here | {"most": per_subqueue})
+        rows = connection.execute(_FIRST_IN_SUBQUEUE, here | {"most": per_subqueue}) if shape.workers else ()
         for row in rows:
             job = Queued(row.id, shape, subqueue.owner, row.waiting_reason, title_of(row.kind, row.id, row.name))
             found.append(((-row.priority, row.seq), job))
@@ -115,4 +115,4 @@ def settle_dependants(connection: sa.Connection) -> None:
         if parent is not None:
             ending = f"failed: {parent.error['message']:.1000}" if parent.error else "was cancelled"
             error = JobError(code=ErrorCode.DEPENDENCY_FAILED, message=f"It needs job {parent.id}, which {ending}")
-            records.end(connection, (jobs.c.seq == seq) & _BLOCKED, State.FAILED, error=error.model_dump())
+            endings.end(connection, (jobs.c.seq == seq) & _BLOCKED, State.FAILED, error=error.model_dump())

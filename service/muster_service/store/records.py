@@ -1,4 +1,4 @@
-"""Reads jobs with their logs and artifacts, and ends or cancels them."""
+"""Reads jobs with their logs and artifacts."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from muster.wire.jobs import JobInfo, JobPage, Progress, Resources, State
-from muster_service.store import counters, schema
+from muster_service.store import schema, search
 from muster_service.store.database import Now
 from muster_service.store.errors import NoSuchJob
-from muster_service.store.schema import UNENDED, artifacts, jobs, logs, requests
+from muster_service.store.schema import UNENDED, artifacts, jobs, logs, requests, search_texts
 from muster_workers.base.messages import Artifacts
 from muster_workers.storage import Stored
 
 _FINALIZE_WAIT_S = 10
-_ATTEMPT_GRACE_S = 30
 _INLINE_REQUEST_BYTES = 2**14
 _PAGE_BYTES = 2**23
 
@@ -39,17 +38,16 @@ _LISTED_JOBS = sa.select(
     jobs, _SMALL_REQUEST.label("request"), requests.c.request_bytes, requests.c.earlier_jobs
 ).join_from(jobs, requests)
 
-_ENDING = {
-    "finished_at": Now(),
-    # A running job's own attempt gets time to finalize it first, since it has the last lines of the log.
-    "files_due": sa.case((jobs.c.state == State.QUEUED, Now()), else_=Now() + _ATTEMPT_GRACE_S),
-    **dict.fromkeys(["waiting_reason", "ranks", "scheduler", "lease_until", "deadline"]),
-}
-
 
 class LogPage(NamedTuple):
     text: str
     cursor: int
+
+
+class LogTail(NamedTuple):
+    chunks: dict[int, str]
+    """By their cursors."""
+    is_cut: bool
 
 
 def job_info(row: Mapping[str, Any]) -> JobInfo:
@@ -101,26 +99,26 @@ def state_and_progress(connection: sa.Connection, job_id: str) -> tuple[tuple[An
 
 def page(
     connection: sa.Connection,
+    filters: search.Filters = search.Filters(),  # noqa: B008 (it is immutable)
     *,
     limit: int,
     state: State | None = None,
     kind: str | None = None,
-    owner: str | None = None,
-    labels: Sequence[tuple[str, str | None]] = (),
     cursor: int | None = None,
 ) -> JobPage:
-    """Return a page of jobs, newest first. A page of huge requests ends early.
-
-    A label whose value is None matches any value.
-    """
-    query, order = _LISTED_JOBS, jobs.c.seq
-    for key, value in labels:
-        label = schema.labels.alias()
-        query = query.join(label, label.c.job == jobs.c.seq).where(label.c.key == key)
-        order = label.c.job  # this equals jobs.seq, but lets the label's index give the order too
-        if value is not None:
-            query = query.where(label.c.value == value)
-    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind), (jobs.c.owner, owner):
+    """Return a page of jobs, newest first. A page of huge requests ends early."""
+    query = _LISTED_JOBS
+    order: sa.ColumnElement[int] = jobs.c.seq
+    if filters.q:
+        query = query.join(search_texts, search_texts.c.job == jobs.c.seq)
+        query, order = query.where(search.has_text(search_texts.c.text, filters.q)), search_texts.c.job
+    for key, value in filters.labels:
+        labelled = search.jobs_with_label(key, value).subquery()
+        # That column equals jobs.seq, but lets the label's index give the order too.
+        query, order = query.join(labelled, labelled.c.job == jobs.c.seq), labelled.c.job
+    if filters.parent is not None:
+        query, order = query.where(jobs.c.seq.in_(search.jobs_of_sweep(filters.parent))), jobs.c.seq
+    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind), (jobs.c.owner, filters.owner):
         if wanted is not None:
             query = query.where(column == wanted)
     if cursor is not None:
@@ -140,6 +138,13 @@ def states(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Sta
     return {row.id: State(row.state) for row in rows}
 
 
+def parents(connection: sa.Connection, job_id: str) -> dict[str, State]:
+    """Return the state of each job that this one needs or needed, unless that has been deleted."""
+    own = sa.select(schema.dependencies.c.parent).where(schema.dependencies.c.job == _seq_of(connection, job_id))
+    rows = connection.execute(sa.select(jobs.c.id, jobs.c.state).where(jobs.c.seq.in_(own)).order_by(jobs.c.seq))
+    return {row.id: State(row.state) for row in rows}
+
+
 def count(connection: sa.Connection, wanted: Sequence[State]) -> int:
     return connection.execute(sa.select(sa.func.count()).where(jobs.c.state.in_(wanted))).scalar_one()
 
@@ -155,22 +160,6 @@ def progress_of_running(connection: sa.Connection) -> list[tuple[str, Progress]]
     """Return the kind and the progress of each running job."""
     rows = connection.execute(sa.select(jobs.c.kind, jobs.c.progress).where(jobs.c.state == State.RUNNING))
     return [(kind, Progress(**progress or {})) for kind, progress in rows]
-
-
-def end(
-    connection: sa.Connection, where: sa.ColumnElement[bool], state: State, artifact_bytes: int = 0, **values: Any
-) -> bool:
-    """End the matching job, and return whether there was one. Every change to a final state goes through here."""
-    ending = jobs.update().where(where).values(_ENDING | {"state": state} | values)
-    if job := connection.execute(ending.returning(jobs)).mappings().first():
-        counters.count_ending(connection, job, artifact_bytes)
-    return job is not None
-
-
-def cancel(connection: sa.Connection, job_id: str) -> JobInfo:
-    """Cancel the job. A running attempt finds out at its next heartbeat, which no longer passes the fence."""
-    end(connection, (jobs.c.id == job_id) & jobs.c.state.in_(UNENDED), State.CANCELLED, lease_until=jobs.c.lease_until)
-    return get(connection, job_id)
 
 
 def artifacts_of(connection: sa.Connection, job_id: str, *, after: str = "", limit: int | None = None) -> Artifacts:
@@ -211,14 +200,26 @@ def log_page(
     if rank is not None:
         query = query.where(logs.c.rank == rank)
     rows = connection.execute(query.order_by(logs.c.seq).limit(limit)).all()
-    text = "".join(f"[rank {row.rank}] {line}\n" for row in rows for line in row.lines.splitlines())
-    return LogPage(text, rows[-1].seq if rows else cursor)
+    return LogPage("".join(map(_with_rank, rows)), rows[-1].seq if rows else cursor)
 
 
-def log_tail(connection: sa.Connection, job_id: str, rows: int) -> str:
-    """Return the last `rows` rows of the log. A row holds what one rank printed between two heartbeats."""
-    newest = sa.select(logs.c.seq).where(logs.c.job == _seq_of(connection, job_id)).order_by(logs.c.seq.desc())
-    return log_page(connection, job_id, cursor=connection.scalar(newest.offset(rows).limit(1)) or 0).text
+def log_tail(connection: sa.Connection, job_id: str, rank: int | None, rows: int, characters: int) -> LogTail:
+    """Return the log's last rows, or the end of them. A row holds what one rank printed between two heartbeats."""
+    own = sa.select(logs).where(
+        logs.c.job == _seq_of(connection, job_id), sa.true() if rank is None else logs.c.rank == rank
+    )
+    chunks: dict[int, str] = {}
+    for row in connection.execute(own.order_by(logs.c.seq.desc()).limit(rows + 1)):
+        if len(chunks) == rows or characters <= 0:
+            return LogTail(dict(reversed(chunks.items())), is_cut=True)
+        text = _with_rank(row)
+        chunks[row.seq] = text if len(text) <= characters else f"\N{HORIZONTAL ELLIPSIS}{text[-characters:]}"
+        characters -= len(text)
+    return LogTail(dict(reversed(chunks.items())), is_cut=characters < 0)
+
+
+def _with_rank(row: Any) -> str:
+    return "".join(f"[rank {row.rank}] {line}\n" for line in row.lines.splitlines())
 
 
 def _artifacts(connection: sa.Connection, job_id: str, where: sa.ColumnElement[bool], limit: int | None) -> Artifacts:

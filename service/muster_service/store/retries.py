@@ -19,7 +19,7 @@ from muster_service.store.schema import UNSUCCESSFUL, dependencies, jobs, reques
 from muster_service.store.submissions import Submission
 
 _JOBS = sa.select(jobs.c.seq, jobs.c.id, jobs.c.state, requests.c.earlier_jobs).join_from(jobs, requests)
-_IS_A_RETRY = sa.cast(requests.c.earlier_jobs, sa.Text) != "[]"
+IS_A_RETRY = sa.cast(requests.c.earlier_jobs, sa.Text) != "[]"
 _NEVER_RAN = jobs.c.state.in_(UNSUCCESSFUL) & (jobs.c.attempt == 0)
 
 
@@ -112,7 +112,7 @@ def _stopped_by(connection: sa.Connection, job_ids: Sequence[str], owner: str | 
 
 def _retries_by_origin(connection: sa.Connection, owner: str | None, after_seq: int) -> defaultdict[str, list[Any]]:
     retries = defaultdict[str, list[Any]](list)
-    for retry in connection.execute(_of(owner).where(jobs.c.seq > after_seq, _IS_A_RETRY)):
+    for retry in connection.execute(_of(owner).where(jobs.c.seq > after_seq, IS_A_RETRY)):
         retries[origin(retry.id, retry.earlier_jobs)].append(retry)
     return retries
 

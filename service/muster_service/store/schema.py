@@ -63,6 +63,10 @@ jobs = Table(
     Column("started_at", Double),
     Column("finished_at", Double),
     Column("files_due", Double),  # when any scheduler may store the result, log and report that an ended job lacks
+    Column("parent", Text),  # the id of the sweep that made it
+    Column("notification", _Json),
+    Column("end_is_indexed", Boolean),  # null for a job from an earlier release, of which nothing is indexed yet
+    Column("export_due", Double),  # when any scheduler may send it to MLflow; null before its end, and once it is there
     sqlite_autoincrement=True,
 )
 Index("jobs_by_state", jobs.c.state, jobs.c.seq)
@@ -73,6 +77,8 @@ Index("jobs_by_owner_and_state", jobs.c.owner, jobs.c.state, jobs.c.seq)
 Index("jobs_by_deadline", jobs.c.deadline)
 Index("jobs_by_files_due", jobs.c.files_due)
 Index("jobs_by_end", jobs.c.finished_at)
+Index("jobs_to_index", jobs.c.end_is_indexed, jobs.c.finished_at)
+Index("jobs_by_export_due", jobs.c.export_due)
 Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.owner, jobs.c.priority.desc(), jobs.c.seq)
 
 # Requests are kept out of `jobs`, since a request may be large and every heartbeat rewrites the job's row.
@@ -88,7 +94,7 @@ requests = Table(
     Column("idempotency_key", Text, unique=True),  # stored as OWNER:KEY
     Column("body_sha256", Text),
     Column("dependents", _Json),  # the ids of the jobs that were retried together with it
-    Column("code", LargeBinary),  # a packed `CodeSnapshot`
+    Column("code", LargeBinary),  # a packed `CodeSnapshot`, or for a sweep several
 )
 
 labels = Table(
@@ -106,9 +112,53 @@ dependencies = Table(
     metadata,
     _job_column(),
     _job_column("parent"),
-    # It is false where the job reads only the checkpoints of a parent that had already ended.
+    # It is false where the job reads only the checkpoints of a parent that had already ended, or is a sweep of which
+    # only some jobs need the parent.
     Column("needs_success", Boolean, nullable=False, server_default=true()),
     Index("dependencies_by_parent", "parent"),
+)
+
+# A retry of a sweep shares the jobs that had succeeded, so a job may be in several.
+sweep_jobs = Table(
+    "sweep_jobs",
+    metadata,
+    _job_column("sweep"),
+    Column("position", Integer, primary_key=True),
+    _job_column(primary_key=False),
+    Column("request_sha256", Text, nullable=False),
+    Index("sweep_jobs_by_job", "job"),
+)
+
+search_texts = Table("search_texts", metadata, _job_column(), Column("text", Text, nullable=False))
+
+evaluations = Table("evaluations", metadata, _job_column(), Column("summary", JSON, nullable=False))
+
+scores = Table(
+    "scores",
+    metadata,
+    _job_column(),
+    Column("metric", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("board", BigInteger, nullable=False),  # a hash, which is equal for values that may be ranked together
+    Column("is_main", Boolean, nullable=False),
+    Column("value", Double, nullable=False),
+    # Each holds all that its query reads.
+    Index("scores_by_main", "is_main", "board", "job", "owner"),
+    Index("scores_by_metric", "metric", "board", "job", "owner"),
+    Index("scores_by_value", "board", "value", "job", "owner", "is_main"),
+)
+
+# A row outlives a job that is deleted before its webhook has been called.
+webhooks = Table(
+    "webhooks",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("url", Text, nullable=False),
+    Column("secret", Text, nullable=False),
+    Column("body", Text),  # this and `due_at` are set when the job ends
+    Column("due_at", Double),
+    Column("tries", Integer, nullable=False),
+    Index("webhooks_by_due", "due_at"),
 )
 
 artifacts = Table(

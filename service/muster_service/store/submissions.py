@@ -9,9 +9,10 @@ import sqlalchemy as sa
 
 from muster.wire.base import Params
 from muster.wire.jobs import JobInfo, Resources, State
+from muster.wire.notify import Notification
 from muster.wire.redaction import redact_json
 from muster.wire.requests import JobRequest, refusal
-from muster_service.store import caps, records, schema, uploads
+from muster_service.store import caps, records, schema, search, uploads, webhooks
 from muster_service.store.database import Now
 from muster_service.store.ids import new_id
 from muster_service.store.schema import UNSUCCESSFUL, jobs, requests
@@ -48,6 +49,7 @@ class Submission:
     job_id: str | None = None
     """An id chosen in advance, for when other new jobs must name this one."""
     code: bytes | None = field(default=None, repr=False)
+    parent: str | None = None
 
     @property
     def request_row(self) -> dict[str, Any]:
@@ -78,7 +80,7 @@ def add(connection: sa.Connection, submission: Submission) -> JobInfo:
         return replayed
     caps.check_queue(connection, limits)
     try:
-        return _insert(connection, submission)
+        return insert(connection, submission)
     except sa.exc.IntegrityError as error:
         raise LostRace from error
 
@@ -102,11 +104,15 @@ def _replayed(connection: sa.Connection, submission: Submission) -> JobInfo | No
     return records.job_info(dict(row)) if row else None
 
 
-def _insert(connection: sa.Connection, submission: Submission) -> JobInfo:
+def insert(connection: sa.Connection, submission: Submission) -> JobInfo:
+    """Store the job, whatever its owner's caps."""
     parents = _parents(connection, submission)
     job = connection.execute(_INSERT, _job_row(submission, parents)).mappings().one()
     of_job, request = {"job": job["seq"]}, submission.request_row
     connection.execute(_INSERT_REQUEST, of_job | request)
+    search.add_text(connection, job["seq"], request["request"])
+    if notify := submission.request.notify:
+        webhooks.add(connection, job["id"], notify)
     for sha256 in sorted(set(submission.request.uploads())):
         if not uploads.attach(connection, submission.owner, sha256, job["seq"]):
             raise refusal("params", f"{submission.owner} has no complete upload {sha256}")
@@ -131,9 +137,10 @@ def _parents(connection: sa.Connection, submission: Submission) -> Sequence[Any]
 
 def _must_succeed(parent: Any, submission: Submission) -> bool:
     """Return False for a job that has run and ended, and of which only checkpoints are wanted."""
-    return not (
-        parent.state in UNSUCCESSFUL and parent.attempt and parent.id in submission.request.checkpoint_sources()
-    )
+    request = submission.request
+    if parent.id not in request.after and not request.params.named_jobs().get(parent.id, True):
+        return False
+    return not (parent.state in UNSUCCESSFUL and parent.attempt and parent.id in request.checkpoint_sources())
 
 
 def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
@@ -151,6 +158,9 @@ def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
         "not_before": 0,
         "timeout_s": submission.request.timeout_s,
         "attempt": 0,
+        "parent": submission.parent,
+        "notification": Notification().model_dump() if submission.request.notify else None,
+        "end_is_indexed": False,
         "attempts_left": submission.request.max_attempts,
         "waiting_reason": f"waiting for job {named} to succeed" if awaited else submission.waiting_reason,
     }

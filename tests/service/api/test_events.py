@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 
 from muster_service.api import auth, caching, events
 from muster_service.api.problems import handle_errors
-from muster_service.store import records
+from muster_service.store import endings
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_a_refusal_has_its_own_status_and_no_stream(http, store):
 
 
 def test_an_ended_job_gives_one_event_that_may_not_be_stored_or_buffered(http, store):
-    job = store.do(records.cancel, store.add())
+    job = store.do(endings.cancel, store.add())
     reply = http.get(f"/v1/jobs/{job.id}/events")
     assert reply.text == f"event: state\ndata: {job.model_dump_json()}\n\n"
     assert (reply.headers["cache-control"], reply.headers["x-accel-buffering"]) == ("no-store", "no")

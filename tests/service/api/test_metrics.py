@@ -4,7 +4,7 @@ from collections import Counter
 
 from muster.wire.jobs import JobError
 from muster_service.api.metrics import exposition
-from muster_service.store import attempts, clusters, counters, deletions, records, schema
+from muster_service.store import attempts, clusters, counters, deletions, endings, schema
 from muster_service.store.clusters import Member, Usage
 from tests.support.kubernetes import CHART
 from tests.support.metrics import samples_in
@@ -26,9 +26,9 @@ def test_counters_match_the_jobs_whatever_is_compacted_or_deleted(store):
         if chance.random() < 0.7:
             store.publish(store.claim(job), error=chance.choice([None, JobError(code="storage", message="")]))
             attempts_begun += 1
-        store.do(records.cancel, job)
+        store.do(endings.cancel, job)
         store.heads()
-        ended.update(store.do(records.cancel, each).state for each in (child, job))
+        ended.update(store.do(endings.cancel, each).state for each in (child, job))
         if chance.random() < 0.5:
             store.do(deletions.delete, job)
         if chance.random() < 0.2:
@@ -47,7 +47,7 @@ def test_counters_match_the_jobs_whatever_is_compacted_or_deleted(store):
 def test_compactions_beside_writes_lose_and_repeat_nothing(url, store):
     def work(other, number):
         for _ in range(15):
-            other.do(counters.compact) if number % 2 else other.do(records.cancel, other.add())
+            other.do(counters.compact) if number % 2 else other.do(endings.cancel, other.add())
 
     at_once(url, 4, work)
     assert metrics(store)["muster_jobs_ended_total", "netcheck", "cancelled"] == 30

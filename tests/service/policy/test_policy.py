@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muster.wire.access import Caps
-from muster.wire.requests import ResourceRequest, parse_job
-from muster_service.api.sizing import choose_resources
+from muster.wire.requests import parse_job
+from muster_service.gangs.sizing import choose_resources
 from muster_service.policy.admission import Policy
 from muster_service.policy.packing import pack, subtract
 from muster_service.store.caps import Allowance
@@ -118,10 +118,9 @@ def test_a_waiting_reason_names_no_other_owners_job():
 
 
 def test_the_choice_of_resources_stays_within_the_caps():
-    params, nodes = parse_job({"kind": "netcheck", "params": {}}).params, [node("a", 64, 8)]
+    request, nodes = parse_job({"kind": "netcheck", "params": {}}), [node("a", 64, 8)]
     chosen = [
-        choose_resources(params, None, nodes, Caps(owner="a", **caps))
-        for caps in ({"gpus": 3}, {"gpus": 0, "cpus": 2.5})
+        choose_resources(request, nodes, Caps(owner="a", **caps)) for caps in ({"gpus": 3}, {"gpus": 0, "cpus": 2.5})
     ]
     assert chosen == [shape(3, gpus=1), shape(2)]
 
@@ -186,8 +185,8 @@ def test_resources_left_out_are_chosen_for_the_cluster(kind, asked, nodes, expec
         "download": {"urls": ["x"]},
         "evaluate": {"model": "timm:x", "task": "image-classification", "data": "/x"},
     }
-    request = parse_job({"kind": kind, "params": params[kind]})
-    assert choose_resources(request.params, ResourceRequest(**asked), nodes, Caps(owner="a")) == expected
+    request = parse_job({"kind": kind, "params": params[kind], "resources": asked})
+    assert choose_resources(request, nodes, Caps(owner="a")) == expected
 
 
 def test_the_policy_loads_neither_ray_nor_the_database():

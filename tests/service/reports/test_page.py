@@ -13,6 +13,8 @@ def test_every_text_stays_text_and_loses_its_secrets():
         blocks.Table(text, [[text]], [text]),
         blocks.Bars(text, [(text, 1)], [text, text]),
         blocks.Intervals(text, [(text, 0.5, (0, 1))], [text], {text: text}),
+        blocks.Estimates(text, [blocks.Row(text, 0.5, (0, 1), text, text, text)], (text,) * 3, 0, lists_jobs=True),
+        blocks.Trend(text, {text: [blocks.Point(1, 1, (0, 2))], "other": [blocks.Point(2, 0, None)]}),
         blocks.Matrix(text, [text], [[1]], [1]),
         blocks.Lines(text, {text: [(1, 1)], "other": [(2, 0)]}, "count", "count"),
         blocks.Curves(text, {text: [(1, 1)]}),

@@ -15,7 +15,7 @@ from muster_service.scheduler import attempt
 from muster_service.scheduler.leases import Leases
 from muster_service.scheduler.scheduler import Scheduler
 from muster_service.settings import Settings
-from muster_service.store import attempts, caps, counters, database, queue, records, schema
+from muster_service.store import attempts, caps, counters, database, endings, queue, records, schema
 from muster_service.store.attempts import Lines
 from muster_service.store.database import DatabaseUnavailable
 from muster_workers.base.messages import Outcome
@@ -100,7 +100,7 @@ def test_no_line_comes_twice_and_no_attempt_is_spent(
             return Outcome(error=JobError(code="worker_lost", message="Lost a rank"))
         if ending == "outage":
             return Outcome(error=JobError(code="unavailable", message="The hub is unavailable"))
-        preemption.set_result("Stopping") if ending == "preemption" else store.do(records.cancel, job)
+        preemption.set_result("Stopping") if ending == "preemption" else store.do(endings.cancel, job)
         return await asyncio.Future()
 
     store.do(caps.put, Caps(owner="a", cpus=1))  # which the job itself uses up

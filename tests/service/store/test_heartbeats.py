@@ -3,7 +3,7 @@ import random
 import pytest
 import sqlalchemy as sa
 
-from muster_service.store import attempts, heartbeats, records
+from muster_service.store import attempts, endings, heartbeats, records
 from muster_service.store.attempts import Lines
 from muster_service.store.heartbeats import Beat
 from muster_service.store.schema import jobs
@@ -12,7 +12,7 @@ from muster_service.store.schema import jobs
 def test_one_transaction_answers_each_attempt_by_its_own_fence(store):
     ids = [store.add() for _ in range(5)]
     _, _, requeued, deleted, stale = fences = [store.claim(each, lease_s=-1) for each in ids]
-    store.do(records.cancel, ids[1])
+    store.do(endings.cancel, ids[1])
     store.do(attempts.requeue_preempted, requeued, "")
     store.do(lambda connection: connection.execute(jobs.delete().where(jobs.c.seq == deleted.seq)))
     store.do(attempts.requeue_preempted, stale, "")

@@ -10,8 +10,9 @@ from muster.wire.access import Caps, TokenRequest
 from muster.wire.jobs import JobError, Progress
 from muster.wire.uploads import UploadRequest
 from muster_service.controllers import retention
-from muster_service.store import attempts, caps, deletions, queue, records, schema, tokens, uploads
+from muster_service.store import attempts, caps, deletions, endings, queue, records, schema, tokens, uploads
 from muster_service.store.errors import NoSuchJob, QueueFull, WrongState
+from muster_service.store.search import Filters
 from muster_service.store.submissions import Idempotency
 from muster_workers.base.messages import Outcome
 from muster_workers.storage import open_storage
@@ -98,13 +99,13 @@ def test_a_deadline_runs_from_the_first_start_even_while_the_job_waits(store):
 def test_a_final_state_is_never_left(store):
     cancelled, succeeded = store.add(), store.add()
     fence = store.claim(cancelled)
-    first = store.do(records.cancel, cancelled)
+    first = store.do(endings.cancel, cancelled)
     assert not store.heartbeat(fence)
     assert not store.publish(fence)
     assert store.do(attempts.claim, cancelled, "one", 60) is None
-    assert store.do(records.cancel, cancelled) == first
+    assert store.do(endings.cancel, cancelled) == first
     store.publish(store.claim(succeeded))
-    assert (first.state, store.do(records.cancel, succeeded).state) == ("cancelled", "succeeded")
+    assert (first.state, store.do(endings.cancel, succeeded).state) == ("cancelled", "succeeded")
 
 
 def test_the_queue_goes_by_priority_then_age_and_no_shape_hides_another(store):
@@ -139,7 +140,7 @@ def test_an_unsuccessful_parent_ends_its_descendants_with_the_reason(store):
     child, other = store.add(after=[failed]), store.add(after=[cancelled])
     grandchild = store.add(after=[child])
     store.publish(store.claim(failed), error=JobError(code="bad_input", message="no such file"))
-    store.do(records.cancel, cancelled)
+    store.do(endings.cancel, cancelled)
     assert store.heads() == []
     assert {store.get(job).error.code for job in (child, other, grandchild)} == {"dependency_failed"}
     assert store.get(other).error.message == f"It needs job {cancelled}, which was cancelled"
@@ -155,12 +156,12 @@ def test_one_idempotency_key_makes_one_job(store, url):
 
 def test_pages_filter_and_never_skip_or_repeat(store):
     ids = [store.add(labels={"parity": str(number % 2), "third": str(number % 3)}) for number in range(12)][::-1]
-    store.do(records.cancel, ids[0])
+    store.do(endings.cancel, ids[0])
 
-    def listed(**filters):
+    def listed(labels=(), **filters):
         found, cursor = [], None
         while True:
-            page = store.do(records.page, limit=3, cursor=cursor, **filters)
+            page = store.do(records.page, Filters(labels=labels), limit=3, cursor=cursor, **filters)
             found += [job.id for job in page.jobs]
             if page.next_cursor is None:
                 return found
@@ -182,7 +183,7 @@ def test_only_an_ended_job_that_nobody_needs_is_deleted(store):
     store.publish(fence)
     with pytest.raises(WrongState, match=child):
         store.do(deletions.delete, parent)
-    store.do(records.cancel, child)
+    store.do(endings.cancel, child)
     for job in (parent, child):
         store.do(deletions.delete, job)
     with pytest.raises(NoSuchJob):
@@ -211,9 +212,9 @@ def test_retention_clears_old_jobs_and_what_faults_left(store, moto, monkeypatch
         storage.put(f"jobs/{job}/attempts/1/a", b"")
         storage.client.create_multipart_upload(Bucket=storage.bucket, Key=f"jobs/{job}/attempts/1/b")
 
-    asyncio.run(retention.sweep(store.database, storage, retention_s=None))
+    asyncio.run(retention.clean_up(store.database, storage, retention_s=None))
     assert set(storage.children("jobs")) == {old, recent, live, "anothers"}
-    asyncio.run(retention.sweep(store.database, storage, retention_s=3600))
+    asyncio.run(retention.clean_up(store.database, storage, retention_s=3600))
     assert {job.id for job in store.do(records.page, limit=9).jobs} == {recent, live}
     assert set(storage.children("jobs")) == {recent, live, "anothers"}
     assert {upload.key.split("/")[1] for upload in storage.unfinished_uploads()} == {live, "anothers"}
@@ -276,11 +277,11 @@ def test_retention_removes_an_upload_once_no_job_needs_it(store, tmp_path):
     pieces = Pieces(storage, "a", request.sha256)
     storage.put(pieces.key(0), b"a")
     store.do(uploads.record, "a", request, complete=True)
-    asyncio.run(retention.sweep(store.database, storage, 60))
+    asyncio.run(retention.clean_up(store.database, storage, 60))
     reader = store.add(kind="download", params={"manifest": request.uri})
     until(lambda: store.do(uploads.expired, 0.001))
-    asyncio.run(retention.sweep(store.database, storage, 0.001))
+    asyncio.run(retention.clean_up(store.database, storage, 0.001))
     assert not pieces.missing(1)
-    store.do(records.cancel, reader)
-    asyncio.run(retention.sweep(store.database, storage, 0.001))
+    store.do(endings.cancel, reader)
+    asyncio.run(retention.clean_up(store.database, storage, 0.001))
     assert (list(pieces.missing(1)), store.do(uploads.page, None, "", 10).uploads) == ([0], [])

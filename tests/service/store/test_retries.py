@@ -8,7 +8,7 @@ import pytest
 
 from muster.wire.jobs import JobError
 from muster_service.controllers import retention
-from muster_service.store import deletions, records, retries, schema
+from muster_service.store import deletions, endings, retries, schema
 from muster_service.store.errors import NoSuchJob, WrongState
 from muster_service.store.ids import new_id
 from muster_workers.storage import open_storage
@@ -21,7 +21,7 @@ def retry(store, *lineage, **fields):
 
 
 def cancelled(store, job):
-    return store.do(records.cancel, job).id
+    return store.do(endings.cancel, job).id
 
 
 def taken_along(store, job, owner=None):
@@ -38,10 +38,10 @@ def test_neither_a_delete_nor_retention_takes_a_job_that_an_unended_retry_resume
         with pytest.raises(WrongState, match=f"Job {last} resumes from job {job}"):
             store.do(deletions.delete, job)
     store.do(lambda c: c.execute(schema.jobs.update().where(schema.jobs.c.id != last).values(finished_at=1)))
-    asyncio.run(retention.sweep(store.database, storage, retention_s=3600))
+    asyncio.run(retention.clean_up(store.database, storage, retention_s=3600))
     assert storage.children("jobs") == [first]
     cancelled(store, last)
-    asyncio.run(retention.sweep(store.database, storage, retention_s=3600))
+    asyncio.run(retention.clean_up(store.database, storage, retention_s=3600))
     assert storage.children("jobs") == []
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from muster.wire.jobs import JobError
 from muster_service.scheduler.collector import Collector
-from muster_service.store import attempts, records, saved_files
+from muster_service.store import attempts, endings, records, saved_files
 from muster_workers.data import curves
 from muster_workers.data.parquet import table_of, to_parquet
 from muster_workers.storage import Stored, open_storage
@@ -130,7 +130,7 @@ def test_only_the_checkpoints_of_a_job_that_had_already_failed_need_no_success(s
 def test_a_cancelled_attempt_keeps_its_lease_and_log_until_it_has_stopped(store):
     fence = store.claim(job_id := store.add(**RUN))
     assert store.beat(fence).standing == "held"
-    store.do(records.cancel, job_id)
+    store.do(endings.cancel, job_id)
     assert store.beat(fence, attempts.Lines([(0, "saving\n")])).standing == "cancelled"
     assert (store.do(records.any_is_stopping, [job_id]), store.do(attempts.any_to_finalize)) == (True, False)
     store.do(attempts.attach, fence, {})

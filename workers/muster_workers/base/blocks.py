@@ -64,6 +64,42 @@ class Intervals(Block):
     """The name of the method behind each row's interval."""
 
 
+class Row(NamedTuple):
+    label: str
+    value: float | None
+    interval: tuple[float, float] | None
+    detail: Cell = ""
+    remark: str = ""
+    note: str = ""
+    """What stands under the label."""
+
+
+@dataclass
+class Estimates(Block):
+    """A forest plot: values of one quantity with their intervals, on a scale that fits them."""
+
+    rows: Sequence[Row]
+    header: tuple[str, str, str]
+    """Of the label, the value and the detail."""
+    reference: float | None = None
+    """A value that is marked with a line in every row."""
+    lists_jobs: bool = False
+    """Whether each row's detail is a job's id."""
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    interval: tuple[float, float] | None
+
+
+@dataclass
+class Trend(Block):
+    """Lines through values with their intervals, on axes that fit them."""
+
+    series: Mapping[str, Sequence[Point]]
+
+
 @dataclass
 class Matrix(Block):
     names: Sequence[str]

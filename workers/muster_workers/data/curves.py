@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from muster_workers.base.blocks import Curves
-from muster_workers.data.parquet import FORMAT
+from muster_workers.data.parquet import FORMAT, from_parquet
 from muster_workers.data.schemes.remote import open_stored
 from muster_workers.storage import Storage, Stored
 
@@ -44,10 +44,18 @@ def curves_at(storage: Storage, stored: Stored) -> Curves:
     return Curves("Curves", series, note=f"metrics.parquet has {left_out:,} more." if left_out else "")
 
 
-def _thinned(rows: pa.Table) -> list[tuple[int, float]]:
+def points_at(storage: Storage, stored: Stored, most: int) -> dict[str, list[tuple[int, float]]]:
+    """Return the points of every name. Where they are over about `most` in all, the long curves are thinned."""
+    table = from_parquet(storage.get(stored.key))
+    names = pc.unique(table["name"]).to_pylist()
+    buckets = len(table) if len(table) <= most else max(most // len(names) // 2, 1)
+    return {name: _thinned(table.filter(pc.equal(table["name"], name)), buckets) for name in names}
+
+
+def _thinned(rows: pa.Table, buckets: int = _BUCKETS) -> list[tuple[int, float]]:
     """Keep the ends and each bucket's least and greatest value, so that no spike is lost. A NaN counts as both."""
     steps, values = rows["step"].to_numpy(), rows["value"].to_numpy()
     kept = {0, len(steps) - 1}
-    for bucket in np.array_split(np.arange(len(steps)), min(_BUCKETS, len(steps))):
+    for bucket in np.array_split(np.arange(len(steps)), min(buckets, len(steps))):
         kept |= {bucket[values[bucket].argmin()], bucket[values[bucket].argmax()]}
     return [(int(steps[row]), float(values[row])) for row in sorted(kept)]

@@ -152,6 +152,7 @@ class Planner:
     def _noted(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
             self._lister.note(sample)
+            self._lister.kept.note(sample)
             yield sample
         self._lister.contents.missing_from_source += self._dataset.missing
         self.warnings = list(dict.fromkeys([*self._dataset.warnings, *self._lister.conclude()]))[:MOST_WARNINGS]

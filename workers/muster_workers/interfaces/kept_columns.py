@@ -1,4 +1,4 @@
-"""The data's columns that `keep` copies into the predictions. Planning fixes their types, so all shards agree."""
+"""The data's columns that are copied into the predictions. Planning fixes their types, so all shards agree."""
 
 import base64
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from muster.wire import limits
+from muster.wire.task_params import TaskParams
 from muster_workers.base.failures import BadInput, blame
 from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable
 from muster_workers.data.formats.delimited import Column
@@ -15,6 +17,7 @@ from muster_workers.data.json_types import JSON_TEXT, array_of
 from muster_workers.data.records import Source
 from muster_workers.data.text import decoded
 from muster_workers.interfaces.samples import Sample
+from muster_workers.interfaces.slices import slice_name
 
 _NAME = "sample"
 """Stands for each sample's name, unless the data has such a column."""
@@ -23,14 +26,16 @@ _TEXT = "text"
 
 
 class KeptColumns:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._types: dict[str, dict[pa.DataType, None]] = {name: {} for name in names}
+    def __init__(self, params: TaskParams) -> None:
+        self._types: dict[str, dict[pa.DataType, None]] = {name: {} for name in params.kept_columns}
+        self._slices: dict[str, set[str]] = {name: set() for name in params.slice_columns}
         self._declared: dict[str, pa.DataType] = {}
 
     def positions_in(self, source: Source) -> list[int]:
         """Begin a source, and return the positions of the cells that `of_row` takes."""
         names = [name for name in self._types if name != _NAME or name in source.columns]
-        positions = [Column("keep", name, ()).find(source.columns, source.name) for name in names]
+        columns = (Column("slices" if name in self._slices else "keep", name, ()) for name in names)
+        positions = [column.find(source.columns, source.name) for column in columns]
         self._declared = dict(zip(names, map(source.type_of, positions), strict=True))
         return positions
 
@@ -44,6 +49,15 @@ class KeptColumns:
                 declared = pa.binary()
             types[declared] = None
         return row
+
+    def note(self, sample: Sample) -> None:
+        """Refuse a column in `slices` that cannot cut the samples into groups."""
+        for name, seen in self._slices.items():
+            if isinstance(cell := sample.kept[name], CellRef | list | dict | bytes):
+                raise BadInput(f"`slices` names {name!r}, but in {sample.name} that is no short text or number")
+            seen.add(slice_name(cell))
+            if len(seen) > limits.SLICES:
+                raise BadInput(f"`slices` names {name!r}, which has more than the limit of {limits.SLICES:,} values")
 
     def serialized_schema(self) -> str:
         schema = pa.schema({name: _common(list(types)) for name, types in self._types.items()})

@@ -70,7 +70,7 @@ class SampleLister:
         self.warnings: list[str] = []
         self.data_revision: str | None = None
         """The commit that `own_units` read, if the data is on the hub."""
-        self._kept = KeptColumns(params.kept_columns)
+        self.kept = KeptColumns(params)
         self._labels: dict[str, None] = {}
         self._text_checks: dict[str, TextCheck] = {}
         self._has_rows = False
@@ -133,7 +133,7 @@ class SampleLister:
         """Yield one file's samples, numbered from `first`, and with `prefix` before their names."""
         positions = self.find_columns(source)
         self.describe(source, positions)
-        kept = self._kept.positions_in(source)
+        kept = self.kept.positions_in(source)
         for number, record in enumerate(source.records([*positions.values(), *kept]), first):
             if record.fault:
                 raise BadInput(record.fault)
@@ -142,7 +142,7 @@ class SampleLister:
             for role, check in self._text_checks.items():
                 check.note(sample.cells.get(role))
             if self.params.kept_columns:
-                sample = sample._replace(kept=self._kept.of_row(prefix + record.name, record.cells[len(positions) :]))
+                sample = sample._replace(kept=self.kept.of_row(prefix + record.name, record.cells[len(positions) :]))
             yield sample
 
     def describe(self, source: Source, positions: Mapping[str, int]) -> None:
@@ -187,7 +187,7 @@ class SampleLister:
 
     def conclude(self) -> list[str]:
         """Complete `contents` once all samples have been noted, and return the warnings about the data."""
-        self.contents.labels, self.contents.kept_schema = list(self._labels), self._kept.serialized_schema()
+        self.contents.labels, self.contents.kept_schema = list(self._labels), self.kept.serialized_schema()
         return [*(warning for check in self._text_checks.values() for warning in check.conclude()), *self.warnings]
 
     def _unread_labels(self, source: Source) -> list[int]:

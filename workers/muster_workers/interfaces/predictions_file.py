@@ -12,6 +12,7 @@ from muster.wire.samples import PREDICTIONS, ScoredSample
 from muster_workers.data.parquet import check_format, open_parquet
 from muster_workers.data.schemes.remote import open_stored
 from muster_workers.interfaces.scored_samples import is_shown, scored_sample
+from muster_workers.interfaces.slices import of_the_task
 from muster_workers.interfaces.task_metrics import TaskMetrics
 from muster_workers.metrics.bounds import Array
 from muster_workers.storage import Storage, Stored
@@ -32,7 +33,8 @@ class PredictionsFile:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return self._file.schema_arrow
+        """Of the task's own columns."""
+        return of_the_task(self._file.schema_arrow)
 
     @cached_property
     def row_groups(self) -> list[range]:
@@ -60,7 +62,7 @@ class PredictionsFile:
         if not len(positions):
             return
         size = _BATCH_BYTES * len(rows) // (self._file.metadata.row_group(group).total_byte_size + 1)
-        columns = list(filter(is_shown, self.schema.names))
+        columns = [field.name for field in self._file.schema_arrow if is_shown(field)]
         for batch in self._file.iter_batches(min(size + 1, _MOST_BATCH_ROWS), [group], columns, use_threads=False):
             here, positions = np.split(positions, [np.searchsorted(positions, start + len(batch))])
             if len(here):
@@ -71,7 +73,8 @@ class PredictionsFile:
 
     def as_samples(self, rows: pa.Table, most_characters: int) -> Iterator[ScoredSample]:
         """Yield the rows of a batch as samples, with each column cut to `most_characters`."""
-        for row, correct in enumerate(self._metrics.correct(rows).to_pylist()):
+        own = rows.select(of_the_task(rows.schema).names)
+        for row, correct in enumerate(self._metrics.correct(own).to_pylist()):
             yield scored_sample(rows.slice(row, 1).to_pylist()[0], correct, most_characters)
 
     def samples_at(self, positions: Sequence[int], most_characters: int) -> Iterator[ScoredSample]:

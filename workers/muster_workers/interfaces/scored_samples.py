@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+import pyarrow as pa
+
 from muster.wire.samples import ScoredSample, Texts
 
 _TEXT_COLUMNS = ("prompt", "output", "prediction", "label", "finish_reason", "judge_output")
@@ -11,8 +13,8 @@ _SHORTEST_SHARE = 250
 """Of one text in a list. A list with too many texts for that loses its last ones."""
 
 
-def is_shown(column: str) -> bool:
-    return column != "sample_hash" and not column.endswith("_statistics")
+def is_shown(column: pa.Field) -> bool:
+    return column.name != "sample_hash" and not column.name.endswith("_statistics") and column.type != pa.binary()
 
 
 def scored_sample(row: dict[str, Any], correct: bool | None, most_characters: int) -> ScoredSample:
@@ -29,7 +31,7 @@ def scored_sample(row: dict[str, Any], correct: bool | None, most_characters: in
             found.values[name] = value
             continue
         whole = value if name in _TEXT_COLUMNS and _is_list_of_texts(value) else _as_text(value)
-        shown = _cut_list(whole, most_characters) if isinstance(whole, list) else _cut(whole, most_characters)
+        shown = _cut_list(whole, most_characters) if isinstance(whole, list) else cut_text(whole, most_characters)
         if shown != whole:
             found.cut.append(name)
         if name in _TEXT_COLUMNS or (name == "task" and isinstance(value, str)):
@@ -52,10 +54,10 @@ def _cut_list(texts: list[str | None], most: int) -> Texts:
     kept = texts[: max(most // _SHORTEST_SHARE, 1)]
     if sum(len(text or "") for text in kept) <= most:
         return kept
-    return [text and _cut(text, most // len(kept)) for text in kept]
+    return [text and cut_text(text, most // len(kept)) for text in kept]
 
 
-def _cut(text: str, most: int) -> str:
+def cut_text(text: str, most: int) -> str:
     """Keep both ends, since a question and an answer come last. The ellipses let a redactor find a cut secret."""
     if len(text) <= most:
         return text

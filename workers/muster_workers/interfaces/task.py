@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from muster.wire.specs import Capability
+from muster.wire.specs import Capability, Direction
 from muster.wire.task_params import TaskParams
 from muster_workers.base.blocks import Block
 from muster_workers.interfaces.labels import unlabelled
@@ -22,6 +22,7 @@ from muster_workers.interfaces.listing import Contents, SampleLister
 from muster_workers.interfaces.predictions_file import PredictionsFile
 from muster_workers.interfaces.samples import Sample, content_hash
 from muster_workers.interfaces.task_metrics import OWN_COLUMNS
+from muster_workers.metrics.bounds import Array
 from muster_workers.metrics.intervals import Estimate
 from muster_workers.models.capabilities import Model, Prepared, Refused
 
@@ -87,6 +88,10 @@ class Summary:
     """How many texts were cut to the model's length."""
     estimates: dict[str, Estimate] = field(default_factory=dict)
     """Metrics that do not follow from the predictions' columns, and so cannot be compared."""
+    estimates_on: Callable[[Array], dict[str, Estimate]] = lambda _: {}
+    """Gives those metrics on a slice, from its rows of the table."""
+    directions: dict[str, Direction] = field(default_factory=dict)
+    """Of the metrics that the spec does not know."""
     versions: dict[str, str] = field(default_factory=dict)
     """Of the libraries that the task's scores depend on."""
     fields: dict[str, Any] = field(default_factory=dict)

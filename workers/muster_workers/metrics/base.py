@@ -4,8 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from typing import Self
 
-from muster.wire.kinds.evaluate import Interval
-from muster_workers.metrics.bounds import Array, gaffke
+from muster.wire.base import Interval
+from muster_workers.metrics.bounds import TAIL, Array, Bounds, gaffke
 
 
 class Metric(ABC):
@@ -30,17 +30,26 @@ class Metric(ABC):
 
     def interval(self) -> Interval:
         influence = self.influence()
-        below, above = gaffke(influence, self.counts, self.extremes(influence))
+        below, above = gaffke(influence, self.counts, self.extremes(influence))(TAIL)
         return self.value + below, self.value + above
 
     def paired_method(self, before: Self) -> str:
         return f"paired {self.method}"
 
-    def paired_interval(self, before: Self) -> Interval:
-        """Return the interval of this metric less `before`, which was measured on the same samples."""
-        ours, theirs = self.influence(), before.influence()
-        below, above = gaffke(ours - theirs, self.counts, self.paired_extremes(before, ours, theirs))
-        return self.value - before.value + below, self.value - before.value + above
+    def paired_bounds(self, before: Self) -> Bounds:
+        """Return the intervals of this metric less `before`, which was measured on the same samples."""
+        ours, theirs, gain = self.influence(), before.influence(), self.value - before.value
+        reach = gaffke(ours - theirs, self.counts, self.paired_extremes(before, ours, theirs))
+
+        def bounds(tail: float) -> Interval:
+            below, above = reach(tail)
+            return gain + below, gain + above
+
+        return bounds
+
+    def exact_p_value(self, before: Self) -> float | None:
+        """Return the two-sided p-value of the difference, if it has an exact test."""
+        return None
 
     def paired_extremes(self, before: Self, ours: Array, theirs: Array) -> Interval:
         """Return the extremes of a difference. One more sample could be the best for one side and the other's worst."""

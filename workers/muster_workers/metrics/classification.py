@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from muster.wire.kinds.evaluate import Interval
+from muster.wire.base import Interval
 from muster_workers.metrics.base import Metric
-from muster_workers.metrics.bounds import Array
+from muster_workers.metrics.bounds import Array, Bounds
 
 _SHOWS_EVERY_CLASS = 40_000
 """With this many samples, a class with a share of 0.0001 is missed less than 2% of the time."""
@@ -50,17 +50,22 @@ class MacroF1(Metric):
         unseen = self._unseen_share()
         return (1 - unseen) * low, (1 - unseen) * (high + self._bias(self._classes)) + unseen
 
-    def paired_interval(self, before: Self) -> Interval:
-        low, high = super().paired_interval(before)
+    def paired_bounds(self, before: Self) -> Bounds:
+        unbiased = super().paired_bounds(before)
         # The bias of a class cancels where the two sides agree on all its samples.
         differs = self._prediction != before._prediction
         touched = np.unique([side[differs] for side in (self._label, self._prediction, before._prediction)])
-        low, high = low - before._bias(touched), high + self._bias(touched)
+        below, above = before._bias(touched), self._bias(touched)
         # A class that only one side predicted is one that the other might predict too.
         ours, theirs = self._classes, before._classes
         one_sided = len(np.setxor1d(ours, theirs)) / len(np.union1d(ours, theirs))
         unseen = max(self._unseen_share(), before._unseen_share(), one_sided)
-        return (1 - unseen) * low - unseen, (1 - unseen) * high + unseen
+
+        def bounds(tail: float) -> Interval:
+            low, high = unbiased(tail)
+            return (1 - unseen) * (low - below) - unseen, (1 - unseen) * (high + above) + unseen
+
+        return bounds
 
     def _f1_after(self, hits: float, occurrences: int) -> Array:
         """Return each class's F1 if it had so many more hits and occurrences."""

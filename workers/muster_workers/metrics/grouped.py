@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from muster.wire.kinds.evaluate import Interval
+from muster.wire.base import Interval
 from muster_workers.metrics.base import Metric
 from muster_workers.metrics.bounds import Array
 from muster_workers.metrics.means import guess_extremes, symmetric_extremes

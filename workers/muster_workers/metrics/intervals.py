@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from muster.wire.kinds.evaluate import Interval
+from muster.wire.base import Interval
 from muster_workers.metrics.base import Metric
+from muster_workers.metrics.bounds import TAIL, p_value_of
 from muster_workers.metrics.means import Mean
 from muster_workers.metrics.resampling import OfDraws, resampled_interval, resampling_method
 
@@ -18,6 +19,8 @@ class Estimate(NamedTuple):
     interval: Interval | None
     method: str | None = None
     """The name of the method that gave the interval."""
+    p_value: float | None = None
+    """Of a difference."""
 
 
 @np.errstate(all="ignore")
@@ -45,7 +48,12 @@ def difference(a: Metric, b: Metric) -> Estimate:
     if a.counts.sum() < 2:
         return Estimate(value, None)
     limits = b.limits[0] - a.limits[1], b.limits[1] - a.limits[0]
-    return _within(limits, value, b.paired_interval(a), b.paired_method(a))
+    bounds, exact = b.paired_bounds(a), b.exact_p_value(a)
+    low, high = bounds(TAIL)
+    if exact is not None and exact > 2 * TAIL:
+        low, high = min(low, 0), max(high, 0)  # Gaffke's bounds agree with that test, but are only approximated here.
+    found = _within(limits, value, (low, high), b.paired_method(a))
+    return found._replace(p_value=p_value_of(value, bounds) if exact is None and found.interval else exact)
 
 
 def _within(limits: Interval, value: float, interval: Interval | None, method: str) -> Estimate:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from muster.wire.kinds.evaluate import Interval
+from muster.wire.base import Interval
 from muster_workers.metrics.base import Metric
 from muster_workers.metrics.bounds import TAIL, Array, clopper_pearson, gaffke, student_factor
 
@@ -60,20 +60,18 @@ class Mean(Metric):
         if self.is_share:
             return clopper_pearson(self._total, self.samples)
         low, high = self._range
-        below, above = gaffke(self._seen, self._seen_counts, (low - self.value, high - self.value))
+        below, above = gaffke(self._seen, self._seen_counts, (low - self.value, high - self.value))(TAIL)
         return self.value + below, self.value + above
 
     def paired_method(self, before: Self) -> str:
         return "paired Gaffke"
 
-    def paired_interval(self, before: Self) -> Interval:
-        low, high = super().paired_interval(before)
-        if self.is_share and before.is_share and np.array_equal(self._known, before._known):
-            # Gaffke's bounds agree with McNemar's exact test, and their approximation must not claim more than it.
-            gains, losses = (int(self.counts[self.values - before.values == step].sum()) for step in (1, -1))
-            if special.bdtr(min(gains, losses), gains + losses, 0.5) > TAIL:
-                return min(low, 0), max(high, 0)
-        return low, high
+    def exact_p_value(self, before: Self) -> float | None:
+        """Two shares have McNemar's exact test."""
+        if not (self.is_share and before.is_share and np.array_equal(self._known, before._known)):
+            return None
+        gains, losses = (int(self.counts[self.values - before.values == step].sum()) for step in (1, -1))
+        return min(2 * float(special.bdtr(min(gains, losses), gains + losses, 0.5)), 1)
 
     def paired_extremes(self, before: Self, ours: Array, theirs: Array) -> Interval:
         known = self._known & before._known

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from muster.wire.kinds.evaluate import Interval
+from muster.wire.base import Interval
 from muster_workers.metrics.bounds import TAIL, Array, gaffke, student_factor
 from muster_workers.metrics.means import guess_extremes
 
@@ -34,7 +34,7 @@ def resampled_interval(function: OfDraws, value: float, samples: int, seed: int,
     if not np.isfinite(seen).all():  # The value depends on a single group.
         return None
     influence = (seen.mean() - seen) * (groups - 1)
-    below, above = gaffke(influence, np.ones(groups), guess_extremes(influence, samples))
+    below, above = gaffke(influence, np.ones(groups), guess_extremes(influence, samples))(TAIL)
     if samples <= _LARGEST_BOOTSTRAP:
         draws = _bootstrap(function, samples, resamples, rng)
         if len(draws) < resamples / 2:

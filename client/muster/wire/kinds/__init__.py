@@ -3,6 +3,7 @@
 from muster.wire.specs import KindSpec, specs_in
 
 KINDS: dict[str, KindSpec] = specs_in(__name__)
+CONTROLLED_KINDS = tuple(name for name, spec in KINDS.items() if spec.runs_on == "controller")
 
 
 def runs_a_program(kind: str) -> bool:

@@ -1,20 +1,41 @@
 """`evaluate`: score a model on data."""
 
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Self
 
-from pydantic import (
-    Field,
-    JsonValue,
-)
+from pydantic import Field, JsonValue, model_validator
 
-from muster.wire.base import Reply, Result, added_field
+from muster.wire.base import ColumnNames, Interval, Line, Reply, Request, Result, added_field, suggestion
 from muster.wire.communication import Communication
 from muster.wire.models import Function
-from muster.wire.specs import KindSpec
+from muster.wire.specs import Direction, KindSpec
 from muster.wire.task_params import TaskParams
 from muster.wire.tasks.lm_eval import LmEvalResult
 
-Interval = tuple[float, float]
+SMALL_SLICE = 30
+"""A slice with fewer samples is marked as small."""
+
+
+class Requirement(Request):
+    """The range in which a metric must lie. Both ends belong to it."""
+
+    min: float | None = None
+    max: float | None = None
+
+    def __str__(self) -> str:
+        ends = {"at least": self.min, "at most": self.max}
+        return " and ".join(f"{words} {end:.15g}" for words, end in ends.items() if end is not None)
+
+    def is_met_by(self, value: float | None) -> bool:
+        return value is not None and (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("needs `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("its `min` is above its `max`")
+        return self
 
 
 class EvaluateParams(TaskParams):
@@ -24,6 +45,45 @@ class EvaluateParams(TaskParams):
     """`function(values)`, which gets those of all samples and gives a dict of metrics."""
     resamples: int | None = Field(None, ge=0, le=100_000)
     """Bootstrap draws for the metrics of `metrics_entrypoint`, 200 by default. With 0, only shares get an interval."""
+    slices: ColumnNames = added_field([], max_length=16)
+    """The data's columns for each of whose values the result has metrics of their own."""
+    require: dict[Line, Requirement] = added_field({}, max_length=256)
+    """By metric. Outside its range the job ends as `check_failed`, and keeps its result."""
+    directions: dict[Line, Direction] = added_field({}, max_length=256)
+    """Which values are better, of a metric whose task does not say."""
+
+    @property
+    def slice_columns(self) -> list[str]:
+        return list(dict.fromkeys(self.slices))
+
+    def check_metric(self, name: str) -> None:
+        """Raise `ValueError` if the result cannot have this metric. Some tasks know theirs only once they have run."""
+        if (known := self.task_spec.metrics_of(self)) and name not in known:
+            raise ValueError(f"this {self.task} job has no metric {name!r:.80}{suggestion(name, known)}")
+
+    def unmet(self, metrics: Mapping[str, float | None]) -> Iterator[str]:
+        """Yield a sentence for each requirement that the metrics do not meet."""
+        for name, wanted in self.require.items():
+            if name not in metrics:
+                yield f"There is no metric {name!r}{suggestion(name, metrics)}"
+            elif not wanted.is_met_by(value := metrics[name]):
+                yield f"`{name}` is {'undefined' if value is None else value}, and must be {wanted}"
+
+    @model_validator(mode="after")
+    def _names_its_own_metrics(self) -> Self:
+        for name in (*self.require, *self.directions):
+            self.check_metric(name)
+        return self
+
+
+class Slice(Reply):
+    """The samples that have one value in a column."""
+
+    samples: int
+    small: bool
+    """Whether it has fewer than 30 samples, so that its figures say little."""
+    metrics: dict[str, int | float | None]
+    intervals: dict[str, Interval | None]
 
 
 class ClassFigures(Reply):
@@ -116,6 +176,10 @@ class EvaluateResult(Result):
     """Of 95%, by metric."""
     interval_methods: dict[str, str] = {}
     """The name of the method behind each interval."""
+    directions: dict[str, Direction] = {}
+    """Which values are better, of each metric for which that is known."""
+    slices: dict[str, dict[str, Slice]] = added_field({})
+    """By column and then by value."""
     predictions_sha256: str
     samples_per_s: float
     columns: dict[str, str | list[str]] = {}
@@ -130,39 +194,6 @@ class EvaluateResult(Result):
     lm_eval: LmEvalResult | None = added_field(None)
     communication: Communication | None = None
     provenance: Provenance
-    warnings: list[str] = []
-
-
-class Difference(Reply):
-    a: float | None
-    b: float | None
-    difference: float | None
-    """`b` less `a`."""
-    interval: Interval | None
-    interval_method: str | None = None
-
-
-class Flip(Reply):
-    """A sample that only one of two evaluations gets right."""
-
-    index: int
-    sample: str
-    right_in: Literal["a", "b"]
-    label: str | None
-    a: str
-    b: str
-
-
-class Comparison(Reply):
-    a: str
-    b: str
-    samples: int
-    """Those that both scored."""
-    metrics: dict[str, Difference]
-    right_only_in_a: int
-    right_only_in_b: int
-    flipped: list[Flip]
-    """The first of them, in the data's order."""
     warnings: list[str] = []
 
 

@@ -3,9 +3,9 @@
 import re
 from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import model_validator
 
-from muster.wire.base import Line, Result
+from muster.wire.base import Result
 from muster.wire.communication import Communication
 from muster.wire.kinds.evaluate import Provenance
 from muster.wire.specs import KindSpec
@@ -19,22 +19,11 @@ SHARD_NAME = re.compile(rf"{SHARDS_FOLDER}/\d{{5,}}\.parquet")
 class PredictParams(TaskParams):
     kind = "predict"
 
-    keep: list[Line] = Field([], max_length=256)
-    """The data's columns that are copied into the predictions. `sample` gives each one's file, key or line."""
     output: OutputUri | None = None
     """A folder or S3 prefix that gets a copy of the predictions."""
 
-    @property
-    def kept_columns(self) -> list[str]:
-        return list(dict.fromkeys(self.keep))
-
     def uris(self) -> dict[str, str]:
         return super().uris() | ({"output": self.output} if self.output else {})
-
-    @field_validator("keep", mode="before")
-    @classmethod
-    def _may_be_one_text(cls, keep: object) -> object:
-        return [keep] if isinstance(keep, str) else keep
 
     @model_validator(mode="after")
     def _can_be_predicted(self) -> Self:

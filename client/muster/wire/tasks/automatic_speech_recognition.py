@@ -28,6 +28,7 @@ SPEC = TaskSpec(
     implementation="muster_workers.tasks.automatic_speech_recognition.task:SpeechRecognition",
     metrics_implementation="muster_workers.tasks.automatic_speech_recognition.metrics:ErrorRates",
     args=SpeechArgs,
+    unscored_args={"language"},
     file_suffixes=AUDIO_SUFFIXES,
     extra=Extra("speech", ("soundfile", "jiwer")),
     examples={

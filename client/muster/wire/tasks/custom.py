@@ -22,6 +22,7 @@ SPEC = TaskSpec(
             "data": "s3://datasets/prompts.jsonl",
             "code": "s3://code/my_task.py",
             "entrypoint": "my_task:score",
+            "directions": {"toxicity": "lower"},
         }
     },
 )

@@ -27,6 +27,7 @@ SPEC = TaskSpec(
     implementation="muster_workers.tasks.image_classification.task:ImageClassification",
     metrics_implementation="muster_workers.tasks.classification.metrics:ClassificationMetrics",
     args=ImageArgs,
+    unscored_args={"image_size"},
     params={"label_map", "classes"},
     file_suffixes=IMAGE_SUFFIXES,
     examples={

@@ -65,6 +65,8 @@ def _check(params: "TaskParams") -> None:
     for name in ("split", "subset"):
         if getattr(params, name):
             raise ValueError(f"`{name}` is not for {params.task}; see `task_args.datasets`")
+    if params.kept_columns:
+        raise ValueError(f"`keep` and `slices` are not for {params.task}, which has a metric for each of its tasks")
     if params.shuffle:
         raise ValueError(f"`shuffle` is not for {params.task}, where `limit` takes the first documents of each task")
 
@@ -87,6 +89,7 @@ SPEC = TaskSpec(
     implementation="muster_workers.tasks.lm_eval.task:LmEval",
     metrics_implementation="muster_workers.tasks.lm_eval.metrics:LmEvalMetrics",
     args=LmEvalArgs,
+    unscored_args={"tasks", "datasets", "confirm_run_unsafe_code"},
     params={"prompt", "generation", "window"},
     kinds=("evaluate",),
     extra=Extra("lm-eval", ("lm_eval", "datasets")),

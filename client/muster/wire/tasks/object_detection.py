@@ -30,6 +30,7 @@ SPEC = TaskSpec(
     metrics=dict.fromkeys(("map", "map_50", "map_75"), MetricSpec("higher", is_fraction=True)),
     implementation="muster_workers.tasks.object_detection.task:ObjectDetection",
     metrics_implementation="muster_workers.tasks.object_detection.metrics:DetectionMetrics",
+    unscored_args={"images"},
     args=DetectionArgs,
     params={"label_map", "classes"},
     file_suffixes=IMAGE_SUFFIXES,

@@ -22,6 +22,7 @@ SPEC = TaskSpec(
         "label": Role("any", ("answers", "answer", "answer_text", "label")),
     },
     metrics=dict.fromkeys(("exact_match", "f1"), MetricSpec("higher", is_fraction=True)),
+    main_metric="f1",
     implementation="muster_workers.tasks.question_answering.task:QuestionAnswering",
     metrics_implementation="muster_workers.interfaces.task_metrics:TextMetrics",
     args=AnswerArgs,

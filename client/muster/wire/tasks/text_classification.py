@@ -25,6 +25,14 @@ SPEC = TaskSpec(
     metrics_implementation="muster_workers.tasks.classification.metrics:ClassificationMetrics",
     params={"label_map", "classes"},
     examples={
+        "evaluate by slice, and require an accuracy": {
+            "model": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            "data": "s3://datasets/reviews.csv",
+            "columns": {"input": "text"},
+            "slices": ["language"],
+            "keep": ["id", "text"],
+            "require": {"accuracy": {"min": 0.9}},
+        },
         "evaluate": {
             "model": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
             "data": "s3://datasets/sst2/dev.tsv",

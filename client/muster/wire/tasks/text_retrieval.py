@@ -25,7 +25,7 @@ def _check(params: "TaskParams") -> None:
     if params.subset:
         raise ValueError(f"`subset` is not for {params.task}; name the folder that holds the corpus in `data`")
     if params.kept_columns:
-        raise ValueError(f"`keep` is not for {params.task}, whose predictions have the ids of queries and documents")
+        raise ValueError(f"`keep` and `slices` are not for {params.task}, whose samples are no rows of one table")
 
 
 SPEC = TaskSpec(
@@ -37,6 +37,7 @@ SPEC = TaskSpec(
     implementation="muster_workers.tasks.text_retrieval.task:TextRetrieval",
     metrics_implementation="muster_workers.tasks.text_retrieval.metrics:RetrievalMetrics",
     args=RetrievalArgs,
+    unscored_args={"split", "query_prefix", "document_prefix"},
     check_params=_check,
     examples={
         "evaluate retrieval on a BEIR dataset": {

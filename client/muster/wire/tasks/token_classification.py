@@ -27,6 +27,7 @@ SPEC = TaskSpec(
     metrics=dict.fromkeys(("precision", "recall", "f1"), MetricSpec("higher", is_fraction=True)),
     implementation="muster_workers.tasks.token_classification.task:TokenClassification",
     metrics_implementation="muster_workers.tasks.token_classification.metrics:EntityMetrics",
+    main_metric="f1",
     args=TaggingArgs,
     params={"label_map", "classes", "window"},
     examples={

@@ -1,30 +1,35 @@
 """Has each rank score its units, and merges their scores into the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from muster.wire.kinds.evaluate import EvaluateParams, EvaluateResult
+from muster.wire.jobs import ErrorCode, JobError
+from muster.wire.kinds.evaluate import SMALL_SLICE, EvaluateParams, EvaluateResult, Slice
+from muster.wire.metrics import direction_of
+from muster_workers.base.iterators import mapped
 from muster_workers.data.parquet import from_parquet, to_parquet
 from muster_workers.inference.kind import TaskKind, UnitFacts, about_numerics, sha256_of
-from muster_workers.inference.planning import (
-    TaskPlan,
-)
+from muster_workers.inference.planning import TaskPlan
 from muster_workers.inference.reading import may_change_unseen, names_a_file
 from muster_workers.inference.scoring import decoded_for_task
 from muster_workers.inference.stored_samples import from_rows
 from muster_workers.interfaces.commits import Finished
+from muster_workers.interfaces.kept_columns import kept_arrays
 from muster_workers.interfaces.kind import JobOutput
 from muster_workers.interfaces.plans import Unit
 from muster_workers.interfaces.predictions_file import PredictionsFile
 from muster_workers.interfaces.samples import Sample
-from muster_workers.interfaces.task import ReducingTask, Scores, as_64_bits
+from muster_workers.interfaces.slices import rows_by_value
+from muster_workers.interfaces.task import ReducingTask, Scores, Summary, as_64_bits
 from muster_workers.interfaces.task_metrics import metrics_for
 from muster_workers.kinds.evaluate import predictions
 from muster_workers.kinds.evaluate.report import report
-from muster_workers.metrics.intervals import RESAMPLES, estimate
+from muster_workers.metrics.intervals import RESAMPLES, Estimate, estimate
+
+_READING_THREADS = 4
 
 
 class UnitScores(UnitFacts):
@@ -65,17 +70,20 @@ class Evaluate(TaskKind[EvaluateParams, UnitScores]):
             stretches, scores = [1], [to_parquet(task.reduce())]
         else:
             stretches, scores = plan.contents.stretches, [each.scores for each in partials]
-        with_units = predictions.publish(task, task_metrics, stretches, scores, has_parts=bool(plan.parts))
+        with_units, slice_columns = predictions.publish(
+            task, task_metrics, stretches, scores, partial(self._kept, plan), has_parts=bool(plan.parts)
+        )
         table = with_units.drop_columns(predictions.UNIT)
         file = PredictionsFile(self.context.storage, self.context.artifacts["predictions.parquet"], task_metrics)
         summary = task.summarize(Scores(table, partial(self._fetch, plan, with_units), file))
-        resamples = RESAMPLES if params.resamples is None else params.resamples
-        metrics = task_metrics.of(table)
-        estimates = {name: estimate(metric, len(table), params.seed, resamples) for name, metric in metrics.items()}
-        estimates |= summary.estimates
+        estimates = self._estimates(table) | summary.estimates
         for name in (name for name, each in self._spec.metrics.items() if not (each.optional or name in estimates)):
             raise RuntimeError(f"The spec of {params.task} has the metric {name!r}, but its task gave no such column")
         undefined = [name for name, each in estimates.items() if each.value is None]
+        slices = {name: self._slices(column, table, summary) for name, column in slice_columns.items()}
+        directions = {
+            name: direction_of(name, self._spec, summary.directions | params.directions) for name in estimates
+        }
         provenance = self._provenance(plan, partials, sha256_of(as_64_bits(table, "sample_hash")), summary.versions)
         result = EvaluateResult(
             samples=len(table),
@@ -83,6 +91,8 @@ class Evaluate(TaskKind[EvaluateParams, UnitScores]):
             metrics={name: each.value for name, each in estimates.items()},
             intervals={name: each.interval for name, each in estimates.items()},
             interval_methods={name: each.method for name, each in estimates.items() if each.method and each.interval},
+            directions={name: direction for name, direction in directions.items() if direction},
+            slices=slices,
             predictions_sha256=sha256_of(task.hashed(table)),
             samples_per_s=len(table) / self._seconds(partials),
             provenance=provenance,
@@ -92,17 +102,62 @@ class Evaluate(TaskKind[EvaluateParams, UnitScores]):
                 *summary.warnings,
                 *about_numerics(provenance),
                 *(f"`{name}` is undefined or infinite on this data" for name in undefined),
+                *_about_small(slices),
             ],
             **shared,
             **summary.fields,
         )
-        return JobOutput(result, report=report(result, self._spec, summary.report))
+        unmet = ". ".join(params.unmet(result.metrics))
+        error = JobError(code=ErrorCode.CHECK_FAILED, message=unmet) if unmet else None
+        return JobOutput(result, error, report(result, params, summary.report))
+
+    def _estimates(self, table: pa.Table) -> dict[str, Estimate]:
+        seed, resamples = self.params.seed, RESAMPLES if self.params.resamples is None else self.params.resamples
+        metrics = metrics_for(self._spec).of(table)
+        return {name: estimate(metric, len(table), seed, resamples) for name, metric in metrics.items()}
+
+    def _slices(self, column: pa.ChunkedArray, table: pa.Table, summary: Summary) -> dict[str, Slice]:
+        found = {}
+        for value, rows in rows_by_value(column).items():
+            estimates = self._estimates(table.take(rows))
+            estimates = {name: each for name, each in estimates.items() if name not in summary.estimates}
+            estimates |= summary.estimates_on(rows)
+            found[value] = Slice(
+                samples=len(rows),
+                small=len(rows) < SMALL_SLICE,
+                metrics={name: each.value for name, each in estimates.items()},
+                intervals={name: each.interval for name, each in estimates.items()},
+            )
+            self.context.meter.beat()
+        return found
+
+    def _kept(self, plan: TaskPlan, rows: pa.Table) -> dict[str, pa.Array]:
+        if not plan.contents.kept_schema:
+            return {}
+        return kept_arrays(
+            self._stored(plan, rows), plan.contents.kept_schema, self.context.inputs, self.params.encoding
+        )
 
     def _fetch(self, plan: TaskPlan, table: pa.Table, rows: Sequence[int]) -> list[Sample]:
-        numbers, units = ([table[name][row].as_py() for row in rows] for name in ("index", predictions.UNIT))
-        found = []
-        for unit in set(units):
-            stored = self.rows_of(plan.units[unit])
-            found += from_rows(stored.filter(pc.is_in(stored["index"], pa.array(numbers))))
+        found = self._stored(plan, table.take(pa.array(rows, pa.int64())))
         by_number = {each.number: each for each in self._reader.filled(sorted(found, key=lambda each: each.number))}
-        return [decoded_for_task(by_number[number], self.params) for number in numbers]
+        return [decoded_for_task(by_number[each.number], self.params) for each in found]
+
+    def _stored(self, plan: TaskPlan, rows: pa.Table) -> list[Sample]:
+        """Return the samples of some rows of the scores, as the plan has them."""
+        numbers, units = rows["index"], [plan.units[unit] for unit in pc.unique(rows[predictions.UNIT]).to_pylist()]
+        by_number = {
+            sample.number: sample
+            for stored in mapped(self.rows_of, units, _READING_THREADS)
+            for sample in from_rows(stored.filter(pc.is_in(stored["index"], numbers.combine_chunks())))
+        }
+        return [by_number[number] for number in numbers.to_pylist()]
+
+
+def _about_small(slices: Mapping[str, Mapping[str, Slice]]) -> Iterator[str]:
+    for column, own in slices.items():
+        if small := sum(each.small for each in own.values()):
+            yield (
+                f"Of the {len(own):,} slices of {column!r}, {small:,} {'is' if small == 1 else 'are'} small, "
+                f"with fewer than {SMALL_SLICE} samples"
+            )

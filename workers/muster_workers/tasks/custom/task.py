@@ -25,7 +25,7 @@ from muster_workers.interfaces.samples import Sample
 from muster_workers.interfaces.task import Predicted, Scores, Summary, Task, TaskContext
 from muster_workers.interfaces.task_metrics import OWN_COLUMNS
 from muster_workers.metrics.bounds import Array
-from muster_workers.metrics.intervals import estimate
+from muster_workers.metrics.intervals import Estimate, estimate
 from muster_workers.models.capabilities import Prepared, TorchModule
 from muster_workers.models.user_code import seed_for
 from muster_workers.tasks.custom.listing import RowLister
@@ -94,14 +94,14 @@ class Custom(Task[TorchModule]):
                     known[digest] = call(rows.tolist())
             return known[digest]
 
-        def metric(key: str, draws: Array) -> Array:
-            return np.array([metrics_on(rows).get(key, math.nan) for rows in draws])
+        def metric(key: str, rows: Array, draws: Array) -> Array:
+            return np.array([metrics_on(rows[draw]).get(key, math.nan) for draw in draws])
 
-        count = _RESAMPLES if resamples is None else resamples
-        keys = list(next(iter(known.values())))
-        return Summary(
-            estimates={key: estimate(partial(metric, key), samples, self.params.seed, count) for key in keys}
-        )
+        def estimates_on(rows: Array) -> dict[str, Estimate]:
+            count, keys = _RESAMPLES if resamples is None else resamples, next(iter(known.values()))
+            return {key: estimate(partial(metric, key, rows), len(rows), self.params.seed, count) for key in keys}
+
+        return Summary(estimates=estimates_on(np.arange(samples)), estimates_on=estimates_on)
 
     def _call(self, batch: list[Prepared]) -> dict[str, Any]:
         name, module = self.params.entrypoint or "", self.model.module

@@ -71,10 +71,14 @@ class LanguageModeling(Task[LogLikelihood]):
         measured_over = Perplexity(
             unit=self.context.contents.row_is, documents=len(scores.table), **self.model.windowing._asdict(), **counts
         )
-        tokens = counts["tokens"]
+
+        def tokens_in(column: pa.ChunkedArray) -> dict[str, Estimate]:
+            return {"tokens": Estimate(tokens := pc.sum(column).as_py(), (tokens, tokens))}
+
         return Summary(
             report=[Table("Measured over", [(name, exact(value)) for name, value in measured_over])],
-            estimates={"tokens": Estimate(tokens, (tokens, tokens))},
+            estimates=tokens_in(scores.table["tokens"]),
+            estimates_on=lambda rows: tokens_in(scores.table["tokens"].take(rows)),
             fields={"language_modeling": measured_over},
         )
 

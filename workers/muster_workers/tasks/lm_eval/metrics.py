@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from muster.wire.kinds.evaluate import EvaluateResult, Interval
+from muster.wire.base import Interval
+from muster.wire.kinds.evaluate import EvaluateResult
 from muster.wire.tasks.lm_eval import LmEvalMean
 from muster_workers.interfaces.task_metrics import Answer, Evaluation, Paired, TaskMetrics
 from muster_workers.metrics.base import Metric

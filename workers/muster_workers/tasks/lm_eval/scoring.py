@@ -10,6 +10,7 @@ import pyarrow as pa
 from lm_eval.api.metrics import mean
 
 from muster.wire.kinds.evaluate import EvaluateParams
+from muster.wire.specs import Direction
 from muster.wire.tasks.lm_eval import LmEvalMean, LmEvalResult
 from muster_workers.interfaces.plans import MOST_WARNINGS
 from muster_workers.interfaces.task_metrics import OWN_COLUMNS
@@ -39,6 +40,7 @@ class Scoring:
         self.result = LmEvalResult(tasks={name: harness.facts(name) for name in sorted(harness.tasks)}, means={})
         self.not_extracted = 0
         self.warnings: list[str] = []
+        self.directions: dict[str, Direction] = {}
         self._harness = harness
         self._params = params
         self._aggregated: dict[str, dict[str, Any]] = {}
@@ -112,6 +114,8 @@ class Scoring:
             self.warnings.append(f"`{name}` is left out, since it is no number: {value!r:.200}")
             return
         self._values[name] = float(value)
+        if (is_higher := self._harness.tasks[task].higher_is_better().get(key[0])) is not None:
+            self.directions[name] = "higher" if is_higher else "lower"
         if aggregation is mean and has_column:
             self.result.means[name] = LmEvalMean(column=_column(key), tasks=[task])
         else:
@@ -127,6 +131,8 @@ class Scoring:
             key = metric, filter_name
             self._values[_name(name, key)] = float(value)
             tasks = [task for task in members if joined in self._aggregated.get(task, ())]
+            if len(ways := {self.directions.get(_name(task, key)) for task in tasks}) == 1 and (way := ways.pop()):
+                self.directions[_name(name, key)] = way
             if all(_name(task, key) in self.result.means for task in tasks):
                 own = LmEvalMean(column=_column(key), tasks=tasks, weight_by_size=by_size[metric])
                 self.result.means[_name(name, key)] = own

@@ -140,6 +140,7 @@ class LmEval(Task[Generator]):
             ],
             truncated=counts["truncated"],
             estimates=scoring.estimates,
+            directions=scoring.directions,
             versions=versions_of("lm_eval", "datasets"),
             fields={
                 "usage": Usage.model_validate(counts),

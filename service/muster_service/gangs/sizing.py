@@ -1,11 +1,12 @@
-"""Fills in the resources that a request leaves out."""
+"""Chooses the shape of a job's gang, by filling in the resources that its request leaves out."""
 
 from collections.abc import Sequence
 
 from muster.wire.access import Caps
 from muster.wire.base import Params
-from muster.wire.jobs import Resources
-from muster.wire.requests import ResourceRequest, refusal
+from muster.wire.jobs import NO_GANG, Resources
+from muster.wire.kinds import CONTROLLED_KINDS
+from muster.wire.requests import JobRequest, ResourceRequest, refusal
 from muster_service.policy.packing import Node, most_workers
 from muster_service.store.caps import Allowance
 
@@ -15,8 +16,10 @@ _MOST_GPU_WORKERS = 8
 _MOST_DECODING_CPUS = 8
 
 
-def choose_resources(params: Params, asked: ResourceRequest | None, nodes: Sequence[Node], caps: Caps) -> Resources:
-    asked = asked or ResourceRequest()
+def choose_resources(request: JobRequest[Params], nodes: Sequence[Node], caps: Caps) -> Resources:
+    if request.kind in CONTROLLED_KINDS:
+        return NO_GANG
+    params, asked = request.params, request.resources or ResourceRequest()
     if fixed := params.fixed_workers():
         if asked.workers not in (None, fixed):
             raise refusal("resources.workers", f"is {asked.workers}, but the job's `roles` have {fixed} ranks")
