@@ -8,15 +8,19 @@ jobs:
   training-images:
     kind: download
     params: {manifest: train.csv}
+    resources: &gang {workers: 2}
   test-images:
     kind: download
     params: {manifest: test.csv}
+    resources: *gang
   training:
     kind: run
     params:
-      code: train.py
+      code: .
+      entrypoint: train.py
       args: [--epochs, "4"]
       inputs: {images: "job://training-images"}
+    resources: *gang
   baseline:
     kind: evaluate
     params: &evaluation
@@ -26,6 +30,7 @@ jobs:
       task: image-classification
       data: job://test-images
       slices: [label]
+    resources: *gang
   epochs:
     kind: sweep
     params:
@@ -33,6 +38,7 @@ jobs:
       matrix:
         params.weights: job://training/epoch*.safetensors
       metric: accuracy
+    resources: *gang
   gate:
     kind: gate
     params:

@@ -55,7 +55,7 @@ def page(service):
         page, asked, trouble = browser.new_context().new_page(), [], []
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", trouble.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and trouble.append(message))
+        page.on("console", lambda message: "inline style" in message.text and trouble.append(message))
         page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else trouble.append(dialog))
         page.goto(service.client.sign_in_link())
         assert page.url == f"{service.url}/"

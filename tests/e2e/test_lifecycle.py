@@ -21,6 +21,7 @@ from tests.support.problems import problem
 from tests.support.service import MUSTER, Service, is_alive
 from tests.support.training import Training
 from tests.support.waiting import until
+from tests.support.webhooks import Receiver
 
 
 def is_loopback(text):
@@ -118,14 +119,19 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(traced)
     assert {address for address in addresses if not is_loopback(address)} == set()
 
 
-def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(service, client, tmp_path):
+def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(service, client, site, tmp_path):
     earlier, whole = [job.id for job in client.jobs(limit=None)], {"workers": 1, "cpus_per_worker": 4}
     ended = client.download(urls=["not a url"], max_failure_rate=1, **whole).wait()
+    receiver = Receiver(site, 503)
+    announced = client.netcheck(workers=999, notify=receiver.notify).cancel()
+    until(lambda: announced.refresh().info.notification.tries)
     held = HeldJob(client, tmp_path, workers=1, cpus_per_worker=3, max_attempts=2)
     held.wait_until_held()
     training = Training(client, tmp_path)
     queued = client.netcheck(**QUICK, **whole)
     waits_because(queued, "waiting for running jobs")
+    sweep = client.sweep({"kind": "netcheck", "params": QUICK}, {"params.warmup": [0, 1]}, **whole)
+    swept = until(lambda: client.jobs(parent=sweep))
 
     threads = ThreadPoolExecutor()  # these two outlast both restarts
     patient = muster.Client(service.url, service.token, retry_s=200)
@@ -139,18 +145,25 @@ def test_jobs_and_logs_survive_a_drain_and_a_kill_of_everything(service, client,
     until(lambda: "Unit 2 reused" in held.job.logs())
     service.kill()
     held.release()
+    receiver.statuses, calls = [200], len(receiver.calls)
     service.start()
 
     assert [job.id for job in service.client.jobs(limit=None)] == [
+        *(job.id for job in swept),
+        sweep.id,
         queued.id,
         training.job.id,
         held.job.id,
+        announced.id,
         ended.id,
         *earlier,
     ]
     held.assert_finished_once()
     assert (held.job.attempt, queued.wait().attempt) == (3, 1)
     assert (followed.result(60), watched.result(60)[-1]) == (held.job.logs().splitlines(), 3)
+    assert [row.job for row in sweep.wait(120).result.rows] == [job.id for job in swept[::-1]]
+    until(lambda: announced.refresh().info.notification.state == "delivered", timeout=200)
+    assert [event["data"]["id"] for event in receiver.events[calls:]] == [announced.id]
     assert "Unit 0 done" in ended.logs()
     assert ended.read_artifact("logs.txt").decode() == ended.logs()
     for words in ("Unit 0 done", "attempt 1 ended. The service is stopping", "attempt 2 ended. Lost the scheduler"):

@@ -69,6 +69,18 @@ def test_the_curl_session_exits_with_an_error_when_its_job_fails(shell):
     assert '"state":"failed"' in shell("bash", "-c", session, status=1)
 
 
+def test_the_ci_recipe_passes_an_equal_model_and_fails_a_worse_one(shell, client, tmp_path):
+    program("jq")
+    rows = [f"{row},yes,yes,{'no' if row < 20 else 'yes'}" for row in range(100)]
+    (tmp_path / "answers.csv").write_text("\n".join(["question,answer,good,bad", *rows]))
+    client.evaluate("recorded:good", "text-generation", tmp_path / "answers.csv", labels={"role": "baseline"}).wait(120)
+    recipe = f"TASK=text-generation DATA=answers.csv METRIC=exact_match\n{examples_in('docs/gates.md', 'sh')[1]}"
+    for model, finding, status in [("good", "**inconclusive**", 0), ("bad", "**worse**", 1)]:
+        shell("bash", "-c", f"MODEL=recorded:{model} {recipe}", status=status)
+        assert finding in (tmp_path / "comment.md").read_text()
+    shell("bash", "-c", f"MODEL=recorded:absent {recipe}", status=1)
+
+
 def test_openapi_has_a_valid_example_of_each_kind(service):
     body = service.http.get("/openapi.json").json()["paths"]["/v1/jobs"]["post"]["requestBody"]
     examples = body["content"]["application/json"]["examples"].values()

@@ -11,6 +11,7 @@ import muster
 from muster.wire.requests import parse_job
 from tests.released import V1
 from tests.released.write_home import OWNER, SECRET
+from tests.support.waiting import until
 
 SEEN = json.loads((V1 / "seen.json").read_text())
 IDS = {each["job"]["name"] or each["job"]["kind"]: each["job"]["id"] for each in SEEN}
@@ -45,6 +46,19 @@ def test_tokens_caps_labels_and_uploads_are_kept(owner):
     assert (owner.whoami().owner, owner.whoami().caps.queued_jobs) == (OWNER, 50)
     assert owner.jobs(label={"team": "vision"})[-1].id == IDS["download"]
     assert sorted(each.uri.rpartition("/")[2] for each in owner.uploads()) == ["program.py", "urls.csv"]
+
+
+def test_its_jobs_can_be_searched_and_ranked(owner):
+    evaluation = owner.job(IDS["evaluate"])
+    [table] = until(
+        lambda: [each for each in owner.leaderboard(limit=99) if evaluation.id in {row.job for row in each.rows}]
+    )
+    assert (table.metric, table.better, table.rows[0].value) == (
+        "accuracy",
+        "higher",
+        evaluation.result.metrics["accuracy"],
+    )
+    assert evaluation.id in {job.id for job in owner.jobs(q=evaluation.params["model"].upper())}
 
 
 def test_retries_reuse_its_plans_commits_and_checkpoints(owner):

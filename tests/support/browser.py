@@ -26,11 +26,12 @@ _CUT_OR_BROKEN = """() => {
   while (texts.nextNode()) {
     const node = texts.currentNode, range = new Range();
     if (node.parentElement.closest("pre, option, .pictures") || !node.parentElement.checkVisibility()) continue;
-    for (const word of node.data.matchAll(/(?<=^|\\s)([0-9][0-9.,]*( [kMG]B?)?|[A-Za-z]{2,12})(?=\\s|$)/g)) {
+    for (const word of node.data.matchAll(/(?<=^|\\s)([<>+-]?[0-9][0-9.,]*(%| [kMG]B?)?|[A-Za-z]{2,12})(?=\\s|$)/g)) {
       range.setStart(node, word.index);
       range.setEnd(node, word.index + word[0].length);
       const lines = [...range.getClientRects()];
-      if (lines.length > 1 || lines.some((line) => line.left < 0 || line.right > innerWidth)) found.push(word[0]);
+      const box = (node.parentElement.closest(".scroll") ?? document.body).getBoundingClientRect();
+      if (lines.length > 1 || lines.some((line) => line.left < box.left - 1 || line.right > box.right + 1)) found.push(word[0]);
     }
   }
   return found.concat(document.documentElement.scrollWidth > innerWidth ? ["the page itself"] : []);

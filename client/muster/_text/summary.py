@@ -23,7 +23,7 @@ def subject_of(job: JobInfo) -> str:
     params = job.params
     if job.kind == "sweep":
         fields = ", ".join(field.removeprefix("params.") for field in params["matrix"])
-        return " ".join(filter(None, [_subject(params["job"].get("params") or {}), f"over {fields}"]))
+        return f"{_subject(params['job'].get('params') or {}) or params['job'].get('kind', 'jobs')} over {fields}"
     if job.kind == "gate":
         return f"{params['candidate']} against {params['baseline']}".replace("job://", "")
     return _subject(params)

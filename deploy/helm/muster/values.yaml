@@ -42,6 +42,12 @@ tokens:
   # Tools that only render the chart, as Argo CD does, need one.
   secret: ""
 
+mlflow:
+  # A tracking server that gets each ended job.
+  uri: ""
+  # A Secret with its bearer token under the key `token`, if it needs one.
+  secret: ""
+
 # Any MUSTER_* setting from docs/configuration.md that the chart does not set itself, such as `warm_idle_s: 600`.
 settings: {}
 

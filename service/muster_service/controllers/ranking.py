@@ -61,14 +61,12 @@ class Ranking:
         return SweepResult(metric=metric or None, better=better, rows=rows, best=rows[0], warnings=warnings)
 
     async def _find_ties(self, rows: list[SweepRow], metric: str) -> None:
-        """Correct as Bonferroni does, for all pairs and not only those with the best, since the data chose the best."""
         rows[0].tied_with_best = True
-        pairs = math.comb(len(rows), 2)
         for row in rows[1:]:
             with suppress(BadRequest):  # The two have different tasks, or too many samples.
                 best, own = [await self._database.read(evaluations.find, each.job) for each in (rows[0], row)]
                 if (p_value := await evaluations.p_value(self._storage, best, own, metric)) is not None:
-                    row.p_value = min(p_value * pairs, 1)
+                    row.p_value = corrected(p_value, len(rows))
                     row.tied_with_best = row.p_value > LEVEL
 
     async def _numbers_of(self, job: JobInfo) -> dict[str, int | float | None]:
@@ -105,6 +103,11 @@ class Ranking:
             yield "The jobs did not all score the same samples or tokens, which may explain their order"
         elif self._better and any(row.job in self._data and row.tied_with_best is None for row in ranked):
             yield f"`{metric}` cannot be compared sample by sample, so only the intervals show how sure the order is"
+
+
+def corrected(p_value: float, rows: int) -> float:
+    """Correct as Bonferroni does, for all pairs and not only those with the best, since the data chose the best."""
+    return min(p_value * math.comb(rows, 2), 1)
 
 
 def _cost(value: float | None, better: Direction | None) -> tuple[bool, float]:

@@ -56,6 +56,7 @@ def signed_headers(delivery: Delivery) -> dict[str, str]:
     digest = hmac.digest(key_in(delivery.secret), f"{message_id}.{timestamp}.{delivery.body}".encode(), "sha256")
     return {
         "Content-Type": "application/json",
+        "User-Agent": "muster (webhook)",
         "webhook-id": message_id,
         "webhook-timestamp": timestamp,
         "webhook-signature": f"v1,{b64encode(digest).decode()}",
@@ -64,23 +65,24 @@ def signed_headers(delivery: Delivery) -> dict[str, str]:
 
 async def _post(delivery: Delivery, networks: list[str]) -> tuple[str | None, bool]:
     """Return why the call failed, if it did, and whether another would be in vain. No message has the URL's path."""
-    import aiohttp  # It is slow to import.
+    # aiohttp is slow to import.
+    from yarl import URL
 
-    from muster_workers.net.guard import AddressGuard, BlockedAddress
+    from muster_workers.net.errors import from_exception
+    from muster_workers.net.guard import AddressGuard
+    from muster_workers.net.routes import Routes
 
-    connector = aiohttp.TCPConnector(socket_factory=AddressGuard(networks).socket_for)
+    routes = Routes(AddressGuard(networks), 1, None)
     try:
-        async with (
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(_TIMEOUT_S)) as session,
-            session.post(
-                delivery.url, data=delivery.body.encode(), headers=signed_headers(delivery), allow_redirects=False
-            ) as reply,
-        ):
-            return None if 200 <= reply.status < 300 else f"It answered {reply.status}", reply.status == HTTPStatus.GONE
+        async with asyncio.timeout(_TIMEOUT_S):
+            await routes.prepare(url := URL(delivery.url))
+            async with await routes.post(url, signed_headers(delivery), delivery.body.encode()) as reply:
+                status = reply.status
+        return None if 200 <= status < 300 else f"It answered {status}", status == HTTPStatus.GONE
     except TimeoutError:
         return f"It did not answer within {_TIMEOUT_S} s", False
-    except aiohttp.ClientConnectorError as error:
-        cause = error.__cause__ or error
-        return f"Cannot connect: {getattr(cause, 'strerror', None) or cause}", isinstance(cause, BlockedAddress)
-    except (aiohttp.ClientError, ValueError) as error:
-        return f"The call failed with {type(error).__name__}", isinstance(error, ValueError)
+    except Exception as error:
+        cause = from_exception(error)
+        return cause.message, cause.error_class in ("blocked_address", "bad_url")
+    finally:
+        await routes.close()

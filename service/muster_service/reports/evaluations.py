@@ -1,6 +1,7 @@
 """Finds stored evaluations, and compares them off the event loop."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 import sqlalchemy as sa
@@ -21,7 +22,7 @@ from muster_workers.storage import Storage, Stored
 if TYPE_CHECKING:  # NumPy, SciPy and pyarrow are slow to import.
     from muster_service.reports import comparison
 
-_one_at_a_time = asyncio.Lock()  # each comparison holds two jobs' predictions in memory
+_one_at_a_time = ThreadPoolExecutor(1, "compare")  # each comparison holds two jobs' predictions in memory
 
 
 class StoredEvaluation(NamedTuple):
@@ -74,8 +75,7 @@ async def compare(storage: Storage, a: StoredEvaluation, b: StoredEvaluation, mo
         except BadInput as error:
             raise refusal("other", str(error)) from None
 
-    async with _one_at_a_time:
-        found = await asyncio.to_thread(work)
+    found = await asyncio.wrap_future(_one_at_a_time.submit(work))
     found.warnings += [
         f"{name} is the best of a sweep's {each.best_of:,} jobs on these very samples, so it looks a little too good"
         for name, each in {"A": a, "B": b}.items()
@@ -95,5 +95,4 @@ async def p_value(storage: Storage, a: StoredEvaluation, b: StoredEvaluation, me
         except BadInput:
             return None
 
-    async with _one_at_a_time:
-        return await asyncio.to_thread(work)
+    return await asyncio.wrap_future(_one_at_a_time.submit(work))

@@ -1,6 +1,7 @@
 """Renders a job and its blocks as one HTML file, which has no script and loads nothing."""
 
 import json
+import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ _LOG_LINES = 200
 _LOG_CHARACTERS = 50_000
 _LONGEST_LIST = 20
 _LONGEST_TEXT = 2000
+_LONGEST_WORD = 18
+_BREAKS = re.compile(r"(?<=[/=._:])(?=[^\W\d]{2})")
 
 
 @pass_context
@@ -40,6 +43,16 @@ def _verbatim(text: str) -> Markup:
     return escape(text).replace("\r", Markup("&#13;")).replace("\0", "\N{SYMBOL FOR NULL}")
 
 
+@pass_context
+def _wrapped(context: Context, text: str) -> Markup:
+    """Let a long name break after its slashes and dots, so that it need not break within a word."""
+
+    def parts_of(word: str) -> list[str]:
+        return _BREAKS.split(word) if len(word) > _LONGEST_WORD else [word]
+
+    return Markup(" ").join(Markup("<wbr>").join(parts_of(word)) for word in context["redact"](text).split(" "))
+
+
 def _as_list(value: Texts | None) -> list[str | None]:
     return [value] if isinstance(value, str) else value or []
 
@@ -50,6 +63,7 @@ FILTERS = {
     "data_url": _data_url,
     "title_of": title_of,
     "verbatim": _verbatim,
+    "wrapped": _wrapped,
 }
 """Those that the templates of a report need."""
 

@@ -1,4 +1,4 @@
-"""Lays out a line chart: the positions of its points and ticks, in the units of its SVG."""
+"""Lays out charts: the positions of their points and ticks, in the units of their SVG."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,18 +8,10 @@ from itertools import groupby
 from muster_workers.base.blocks import Estimates, Lines, Point, Quantity, Trend
 from muster_workers.base.numbers import short
 
-LEFT, RIGHT, TOP, BOTTOM = 70, 840, 12, 232
-CURVE_LEFT, CURVE_RIGHT, CURVE_BOTTOM = 62, 330, 162
+CURVE_LEFT, CURVE_RIGHT, CURVE_TOP, CURVE_BOTTOM = 62, 330, 12, 162
 _LARGEST = 1e300  # a span of larger values would overflow
 _MOST_TICKS = 6
 _SMALLEST_SPAN = 1e-300  # a step of a smaller span would underflow
-
-
-@dataclass(frozen=True)
-class Plot:
-    series: dict[str, list[tuple[float, float]]]
-    x_ticks: dict[float, str]
-    y_ticks: dict[float, str]
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ def trend(block: Trend) -> Chart:
     if xs[0] > 0 and xs[-1] >= 16 * xs[0] and xs[len(xs) // 2] < (xs[0] + xs[-1]) / 3:
         x_ticks, x = xs[:: math.ceil(len(xs) / _MOST_TICKS)], _axis(xs[0], xs[-1], 0, 100, math.log)
     else:
-        ticks = _ticks_between(xs[0], xs[-1], least_step=all(each.is_integer() for each in xs))
+        ticks = _ticks_between(xs[0], xs[-1], least_step=all(each % 1 == 0 for each in xs))
         x_ticks, x = ticks, _axis(ticks[0], ticks[-1], 0, 100)
     to_y = _axis(y_ticks[0], y_ticks[-1], 100, 0)
 
@@ -81,7 +73,10 @@ def curve(points: Sequence[tuple[int, float]]) -> Curve:
     x_ticks = _ticks_between(points[0][0], points[-1][0], least_step=1)
     values = [value for _, value in points if abs(value) < _LARGEST] or [0]
     y_ticks = _ticks_between(min(values), max(values))
-    x, y = _axis(x_ticks[0], x_ticks[-1], CURVE_LEFT, CURVE_RIGHT), _axis(y_ticks[0], y_ticks[-1], CURVE_BOTTOM, TOP)
+    x, y = (
+        _axis(x_ticks[0], x_ticks[-1], CURVE_LEFT, CURVE_RIGHT),
+        _axis(y_ticks[0], y_ticks[-1], CURVE_BOTTOM, CURVE_TOP),
+    )
     runs = groupby(points, lambda point: abs(point[1]) < _LARGEST)
     return Curve(
         [[(x(step), y(value)) for step, value in run] for is_drawn, run in runs if is_drawn],
@@ -91,19 +86,22 @@ def curve(points: Sequence[tuple[int, float]]) -> Curve:
     )
 
 
-def plot(lines: Lines) -> Plot:
+def plot(lines: Lines) -> Chart:
     """Lay out the chart. A linear axis always includes 0, and x is logarithmic only if every x is positive."""
     xs, ys = (sorted({point[axis] for points in lines.series.values() for point in points}) for axis in (0, 1))
     y_ticks = _round_ticks(ys)
-    y_position = _axis(y_ticks[0], y_ticks[-1], BOTTOM, TOP)
+    y_position = _axis(y_ticks[0], y_ticks[-1], 100, 0)
     if lines.logarithmic_x and xs[0] > 0:
         x_ticks = xs[:: math.ceil(len(xs) / _MOST_TICKS)]
-        x_position = _axis(xs[0], xs[-1], LEFT, RIGHT, math.log)
+        x_position = _axis(xs[0], xs[-1], 0, 100, math.log)
     else:
         x_ticks = _round_ticks(xs)
-        x_position = _axis(x_ticks[0], x_ticks[-1], LEFT, RIGHT)
-    return Plot(
-        {name: [(x_position(x), y_position(y)) for x, y in sorted(points)] for name, points in lines.series.items()},
+        x_position = _axis(x_ticks[0], x_ticks[-1], 0, 100)
+    return Chart(
+        {
+            name: [Point(x_position(x), y_position(y), None) for x, y in sorted(points)]
+            for name, points in lines.series.items()
+        },
         {x_position(x): _label(x, lines.x_unit) for x in x_ticks},
         {y_position(y): _label(y, lines.y_unit) for y in y_ticks},
     )

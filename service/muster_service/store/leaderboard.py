@@ -21,26 +21,27 @@ def page(
 ) -> Leaderboard:
     """Return the best `limit` jobs of the next few tables. Without `metric`, each job counts with its main one."""
     name, direction = with_direction(metric or "")
-    wanted = [scores.c.metric == name if name else scores.c.is_main == sa.true(), *_conditions(filters)]
+    wanted = [scores.c.metric == name if name else scores.c.is_main == sa.true()]
+    wanted += [] if filters.owner is None else [scores.c.owner == filters.owner]
     newest = sa.func.max(scores.c.job)
-    boards = sa.select(scores.c.board, newest.label("newest"), sa.func.count().label("total")).where(*wanted)
+    boards = sa.select(scores.c.board, newest.label("newest"), sa.func.count().label("total"))
+    boards = boards.where(*wanted, *map(scores.c.job.in_, _matching(filters)))
     boards = boards.group_by(scores.c.board).order_by(newest.desc()).limit(TABLES + 1)
     found = connection.execute(boards if cursor is None else boards.having(newest < cursor)).all()
-    # A board has one metric, so only `is_main` is left to check.
-    tables = [_table(connection, each, wanted[bool(name) :], direction, limit) for each in found[:TABLES]]
+    # A table needs only its first few matches, so it checks row by row. All its rows have one metric.
+    wanted = wanted[bool(name) :]
+    wanted += [each.where(each.selected_columns.job == scores.c.job).exists() for each in _matching(filters)]
+    tables = [_table(connection, each, wanted, direction, limit) for each in found[:TABLES]]
     return Leaderboard(tables=tables, next_cursor=str(found[TABLES - 1].newest) if len(found) > TABLES else None)
 
 
-def _conditions(filters: search.Filters) -> Iterator[sa.ColumnElement[bool]]:
-    if filters.owner is not None:
-        yield scores.c.owner == filters.owner
+def _matching(filters: search.Filters) -> Iterator[sa.Select[int]]:
+    """Yield a query of the jobs that each filter lets through, but for the owner's."""
     if filters.parent is not None:
-        yield scores.c.job.in_(search.jobs_of_sweep(filters.parent))
-    for label in filters.labels:
-        labelled = search.jobs_with_label(*label)
-        yield labelled.where(labelled.selected_columns.job == scores.c.job).exists()
+        yield search.jobs_of_sweep(filters.parent)
+    yield from (search.jobs_with_label(*label) for label in filters.labels)
     if filters.q:
-        yield sa.exists().where(search_texts.c.job == scores.c.job, search.has_text(search_texts.c.text, filters.q))
+        yield sa.select(search_texts.c.job).where(search.has_text(search_texts.c.text, filters.q))
 
 
 def _table(

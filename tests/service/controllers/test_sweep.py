@@ -16,6 +16,7 @@ from muster.wire.jobs import NO_GANG, JobError, Progress
 from muster.wire.kinds.sweep import SweepResult
 from muster.wire.requests import parse_job
 from muster_service.controllers.base import ControllerContext
+from muster_service.controllers.ranking import LEVEL, corrected
 from muster_service.controllers.runner import Controllers, controller_of
 from muster_service.controllers.sweep_requests import matching
 from muster_service.settings import Settings
@@ -23,6 +24,8 @@ from muster_service.store import attempts, caps, controlled, deletions, endings,
 from muster_service.store.errors import WrongState
 from muster_service.store.search import Filters
 from muster_workers.base.messages import Outcome
+from muster_workers.metrics.intervals import difference
+from muster_workers.metrics.means import Mean
 from muster_workers.storage import Stored, open_storage
 from tests.support.reports import Report
 from tests.support.scored_jobs import PARAMS, finish, score
@@ -247,6 +250,14 @@ def test_a_pattern_is_matched_once_its_job_has_succeeded(store, storage, schedul
         none, too_many = (ended(store, each).error.message for each in sweeps[3:])
     assert ("did you mean 'epoch9.pt'" in none, "1,001 jobs, which is over the limit" in too_many) == (True, True)
     assert children(store, sweeps[4]) == []
+
+
+def test_of_equally_good_models_hardly_any_is_called_worse():
+    rng, ones, missed = np.random.default_rng(0), np.ones(60), []
+    for _ in range(200):
+        means = sorted((Mean(rng.lognormal(size=60), ones) for _ in range(10)), key=lambda each: each.value)
+        missed.append(any(corrected(difference(each, means[-1]).p_value, 10) <= LEVEL for each in means[:2]))
+    assert np.mean(missed) <= LEVEL
 
 
 @given(st.sets(st.integers(0, 10**20)))

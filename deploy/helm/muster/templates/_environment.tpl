@@ -67,6 +67,8 @@
   "MUSTER_DRAIN_S" .Values.upgrade.drainSeconds
   "MUSTER_NODE_GROUPS" (toJson $nodeGroups)
   "MUSTER_DASHBOARD_URL" (include "muster.dashboardUrl" .)
+  "MUSTER_PUBLIC_URL" (ternary (include "muster.ingressUrl" .Values.ingress) "http://127.0.0.1:8000" .Values.ingress.enabled)
+  "MUSTER_MLFLOW_URI" .Values.mlflow.uri
   "MUSTER_LOG_FORMAT" "json"
   "MUSTER_LOG_FILE" "/proc/1/fd/1"
   "RAY_SERVE_CONTROL_LOOP_INTERVAL_S" 0.3
@@ -82,4 +84,7 @@
 {{ include "muster.variables" $variables }}
 {{ include "muster.fromSecret" (list "MUSTER_DATABASE" .Values.database.secret .Values.database.key) }}
 {{ include "muster.fromSecret" (list "MUSTER_TOKEN" (include "muster.tokens" .) "admin_token") }}
+{{- with .Values.mlflow.secret }}
+{{ include "muster.fromSecret" (list "MUSTER_MLFLOW_TOKEN" . "token") }}
+{{- end }}
 {{- end }}
