@@ -31,7 +31,8 @@ _CUT_OR_BROKEN = """() => {
       range.setEnd(node, word.index + word[0].length);
       const lines = [...range.getClientRects()];
       const box = (node.parentElement.closest(".scroll") ?? document.body).getBoundingClientRect();
-      if (lines.length > 1 || lines.some((line) => line.left < box.left - 1 || line.right > box.right + 1)) found.push(word[0]);
+      const outside = lines.some((line) => line.left < box.left - 1 || line.right > box.right + 1);
+      if (lines.length > 1 || outside) found.push(word[0]);
     }
   }
   return found.concat(document.documentElement.scrollWidth > innerWidth ? ["the page itself"] : []);
