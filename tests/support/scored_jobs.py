@@ -18,11 +18,11 @@ def finish(store, job_id, result, artifacts=None, error=None):
     return job_id
 
 
-def score(store, storage, job_id, right):
+def score(store, storage, job_id, right, **fields):
     """End a classifier's job, which was right on the samples that `right` marks."""
     right, index = np.asarray(right, bool), np.arange(len(right))
     columns = {"index": index, "sample": index.astype(str), "sample_hash": index, "label": index * 0}
     table = pa.table(columns | {"prediction": 1 - right, "loss": 1.0 - right})
     stored = storage.put(f"jobs/{job_id}/predictions.parquet", to_parquet(table))
-    result = a_result(metrics={"accuracy": right.mean(), "log_loss": 1 - right.mean()}, samples=len(right))
+    result = a_result(metrics={"accuracy": right.mean(), "log_loss": 1 - right.mean()}, samples=len(right), **fields)
     return finish(store, job_id, result, {"predictions.parquet": stored})

@@ -56,7 +56,9 @@ def _subject(params: Mapping[str, Any]) -> str:
         return brief_uri(str(model))
     if source := params.get("entrypoint") or params.get("code") or params.get("manifest"):
         return _FOLDERS.sub("", brief_uri(str(source)))
-    return f"{urls[0]}{f' and {len(urls) - 1:,} more' * (len(urls) > 1)}" if (urls := params.get("urls")) else ""
+    if (urls := params.get("urls")) and isinstance(urls, list):  # What a sweep's matrix replaces may be anything.
+        return f"{urls[0]}{f' and {len(urls) - 1:,} more' * (len(urls) > 1)}"
+    return ""
 
 
 def _figure(metric: str | None, metrics: Mapping[str, float | None]) -> str:

@@ -87,6 +87,11 @@ class Comparison(Reply):
         if not 0 <= margin < float("inf"):
             raise MusterError("The margin must be a number from 0 up, in the metric's own units")
         finding, gains = self.metrics[name].finding(better, margin), self.metrics[name].gains(better)
+        if gains is None and finding != "worse":  # or no result could ever fail
+            raise MusterError(
+                f"Cannot judge the jobs, since the difference in {name!r:.80} has no interval. It needs several "
+                "samples and a value in A; a text file is one sample, unless `task_args.document` is `paragraph`"
+            )
         is_no_worse = gains is not None and gains[0] >= -margin
         by = f" by more than {margin:g}" if margin else ""
         if finding != "inconclusive":

@@ -8,12 +8,12 @@ from muster.wire.specs import Direction, TaskSpec
 _USUAL_NAMES: dict[Direction, str] = {
     "higher": "acc accuracy ap auc auroc bleu chrf correct dice em f iou map match mcc mrr ndcg pass pearson precision "
     "psnr recall reward right rouge score spearman ssim throughput",
-    "lower": "bpb byte cer cost err error fid flops latency loss macs mae mape mse nll perplexity ppl rmse seconds ter "
+    "lower": "bpb cer cost err error fid flops latency loss macs mae mape mse nll perplexity ppl rmse seconds ter "
     "wer wrong",
 }
 _BY_WORD = {word: direction for direction, words in _USUAL_NAMES.items() for word in words.split()}
 _QUALIFIERS = {"at", "avg", "l", "mean", "median", "ms", "norm", "p", "rate", "test", "top", "train", "val"}
-_NEGATIONS = {"brier", "neg", "negative", "no", "non", "not", "zero"}
+_NEGATIONS = {"false", "neg", "negative", "no", "non", "not", "per", "unsafe", "zero"}
 
 
 def direction_of(metric: str, task: TaskSpec | None = None, stated: Mapping[str, Direction] = {}) -> Direction | None:
@@ -23,8 +23,11 @@ def direction_of(metric: str, task: TaskSpec | None = None, stated: Mapping[str,
     if task and metric in task.metrics:
         return task.metrics[metric].better
     own = metric.rpartition("/")[2].partition(",")[0]  # as in lm-eval's TASK/METRIC,FILTER
-    words = [word for word in re.findall("[a-z]+", own.lower()) if word not in _QUALIFIERS]
-    return _BY_WORD.get(words[-1]) if words and _NEGATIONS.isdisjoint(words) else None
+    own = own.lower().replace("bits_per_byte", "bpb")
+    words = [word for word in re.findall("[a-z]+", own) if word not in _QUALIFIERS]
+    words = [word for word in words if word != "score"] or words  # A score may be of anything, such as toxicity.
+    is_clear = _NEGATIONS.isdisjoint(words) and len({_BY_WORD[word] for word in words if word in _BY_WORD}) == 1
+    return _BY_WORD.get(words[-1]) if is_clear else None
 
 
 def with_direction(metric: str) -> tuple[str, Direction | None]:

@@ -54,20 +54,6 @@ def redact_json(request: Any) -> Any:
     return _RequestSecrets(request).shown
 
 
-def redact_field(request: Any, field: str, value: Any) -> Any:
-    """Return a value as it may be shown, if it were the request's dotted field. A plain setting in `env` stays."""
-    if field.startswith("params.env.") and isinstance(value, str):
-        return HIDDEN if is_secret_variable(field.rpartition(".")[2], value) else redact_uri(value)
-    # The rest of the request may be large, and matters only as far as it holds the field.
-    holder = ".".join(field.split(".")[:2])
-    try:
-        alone = with_field(with_field({"params": {}}, holder, field_at(request, holder)), field, value)
-    except ValueError:
-        return HIDDEN
-    shown = field_at(redact_json(alone), field)
-    return HIDDEN if shown is None and value is not None else shown
-
-
 def secrets_in(request: Any, *, only_sure: bool = False) -> Iterator[str]:
     """Yield the secrets of a job's request, or of some URLs, so that they can be hidden elsewhere too.
 
@@ -156,10 +142,10 @@ class _RequestSecrets:
             return
         params = {name: self._param(name, value) for name, value in request["params"].items()}
         if isinstance(matrix := request["params"].get("matrix"), dict):
-            params["matrix"] = {field: _shown_axis(request, field, values) for field, values in matrix.items()}
+            job = request["params"].get("job")
+            params["matrix"] = {field: self._axis(job, field, values) for field, values in matrix.items()}
         if self.named:  # one that was given under its name may also stand elsewhere without
-            known = Redactor(self.named[:_MOST_REPEATED]).known
-            params |= {name: _map_texts(params[name], known) for name in _FREE_FORM_PARAMS if name in params}
+            params = _in_free_form(params, Redactor(list(dict.fromkeys(self.named))[:_MOST_REPEATED]).known)
         self.shown = _map_texts(request | {"params": None}, self._uri) | {"params": params}
         if isinstance(notify := request.get("notify"), dict):
             self.shown["notify"] = self._notify(notify)
@@ -172,12 +158,37 @@ class _RequestSecrets:
 
     def _param(self, name: str, value: Any) -> Any:
         if name == "job" and isinstance(value, dict):
-            return redact_json({"params": {}} | value)
+            return self._within({"params": {}} | value)
         if name in ("env", "headers") and isinstance(value, dict):
             return self._variables(value)
         if name == "endpoint" and isinstance(value, dict):
             return self._endpoint(value)
         return self._option("", value) if name in _FREE_FORM_PARAMS else _map_texts(value, self._uri)
+
+    def _within(self, request: dict[str, Any]) -> Any:
+        """Return a request that this one holds, and take its secrets for this one's."""
+        inner = _RequestSecrets(request, only_sure=self._only_sure)
+        self.named += inner.named
+        return inner.shown
+
+    def _axis(self, job: Any, field: str, values: Any) -> Any:
+        if not isinstance(values, list):
+            return _map_texts(values, self._uri)
+        return [self._as_field(job, field, value) for value in values]
+
+    def _as_field(self, job: Any, field: str, value: Any) -> Any:
+        """Return a value as it may be shown, if it were the job's dotted field. A plain setting in `env` stays."""
+        if field.startswith("params.env.") and isinstance(value, str):
+            shown = self._text(value)
+            return self._hide(value) if is_secret_variable(field.rpartition(".")[2], value) else shown
+        # The rest of the job may be large, and matters only as far as it holds the field.
+        holder = ".".join(field.split(".")[:2])
+        try:
+            alone = with_field(with_field({"params": {}}, holder, field_at(job, holder)), field, value)
+        except ValueError:
+            return HIDDEN
+        shown = field_at(self._within(alone), field)
+        return HIDDEN if shown is None and value is not None else shown
 
     def _variables(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Hide every value, and note those that may be secrets so that they are hidden in other texts too."""
@@ -238,10 +249,12 @@ class _RequestSecrets:
         return HIDDEN
 
 
-def _shown_axis(sweep: dict[str, Any], field: str, values: Any) -> Any:
-    if not isinstance(values, list):
-        return _map_texts(values, redact_uri)
-    return [redact_field(sweep["params"].get("job"), field, value) for value in values]
+def _in_free_form(params: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """Change the texts of the params that may hold anything, also in a sweep's job and matrix."""
+    changed = {name: _map_texts(params[name], change) for name in (*_FREE_FORM_PARAMS, "matrix") if name in params}
+    if isinstance(own := field_at(params, "job.params"), dict):
+        changed["job"] = params["job"] | {"params": _in_free_form(own, change)}
+    return params | changed
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:

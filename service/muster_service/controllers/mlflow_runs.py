@@ -88,7 +88,8 @@ def _tags(job: JobInfo, page_url: str | None) -> dict[str, Any]:
 def _numbers(job: JobInfo) -> Iterable[tuple[str, float]]:
     """Return the metrics with their intervals and slices, what a program returned, and the result's other numbers."""
     result = job.result or {}
-    scored, returned = result.get("best") or result, field_at(result, "returns.0")
+    scored = result["best"] if result.get("better") else result  # A sweep has a best row only if it is ranked.
+    returned = field_at(result, "returns.0")
     found = dict(leaves({name: value for name, value in result.items() if name not in {*_NOT_NUMBERS, "metrics"}}))
     found |= leaves(returned) if isinstance(returned, dict) else {}
     found |= scored.get("metrics", {})

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,7 @@ from muster.wire.tasks import find_task
 from muster_service.reports import evaluations
 from muster_service.store import saved_files
 from muster_service.store.database import Database
-from muster_workers.data.curves import curves_at
+from muster_workers.data.curves import last_values_at
 from muster_workers.storage import Storage
 
 LEVEL = 0.05
@@ -34,6 +35,8 @@ class Ranking:
         self._rows: list[SweepRow] = []
         self._data: dict[str, tuple[str, object]] = {}
         """For each evaluation, what must be equal for two values to mean the same."""
+        self._versions: dict[str, set[str]] = defaultdict(set)
+        """The hashes of each program's code. A retry of the sweep runs the code as it is by then."""
 
     async def add(self, job: JobInfo, values: Mapping[str, Any]) -> None:
         result, error = job.result or {}, job.error and f"{job.error.code}: {job.error.message:.{_LONGEST_ERROR}}"
@@ -48,6 +51,8 @@ class Ranking:
         elif result:
             row.metrics = await self._numbers_of(job)
             self._better = self._better or direction_of(self._metric)
+        if version := result.get("code_sha256") or field_at(result, "provenance.code_sha256"):
+            self._versions[str([job.params.get(name) for name in ("code", "entrypoint", "model")])].add(version)
         self._rows.append(SweepRow.model_validate(dict(row)))
 
     async def result(self) -> SweepResult:
@@ -62,7 +67,7 @@ class Ranking:
 
     async def _find_ties(self, rows: list[SweepRow], metric: str) -> None:
         rows[0].tied_with_best = True
-        for row in rows[1:]:
+        for row in (each for each in rows[1:] if self._data.get(each.job) == self._data[rows[0].job]):
             with suppress(BadRequest):  # The two have different tasks, or too many samples.
                 best, own = [await self._database.read(evaluations.find, each.job) for each in (rows[0], row)]
                 if (p_value := await evaluations.p_value(self._storage, best, own, metric)) is not None:
@@ -74,8 +79,7 @@ class Ranking:
         found: dict[str, Any] = {}
         if runs_a_program(job.kind):
             if stored := await self._database.read(saved_files.curves_of, job.id):
-                curves = await asyncio.to_thread(curves_at, self._storage, stored)
-                found |= {name: points[-1][1] for name, points in curves.series.items()}
+                found |= await asyncio.to_thread(last_values_at, self._storage, stored)
             if isinstance(returned := field_at(job.result, "returns.0"), dict):
                 found |= leaves(returned)
         numbers = {name: value for name, value in found.items() if isinstance(value, int | float)}
@@ -91,6 +95,8 @@ class Ranking:
         metric, succeeded = self._metric, [row for row in rows if row.state == State.SUCCEEDED]
         if succeeded and len(succeeded) < len(rows):
             yield f"{len(rows) - len(succeeded):,} of the {len(rows):,} jobs did not succeed; a retry runs only those"
+        if any(len(versions) > 1 for versions in self._versions.values()):
+            yield "The jobs ran different versions of the code. To run them all on one, submit the sweep anew"
         if not metric:
             return
         if succeeded and not any(metric in row.metrics for row in succeeded):

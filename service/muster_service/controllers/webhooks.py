@@ -5,7 +5,6 @@ import hmac
 import logging
 import time
 from base64 import b64encode
-from contextlib import suppress
 from http import HTTPStatus
 
 from muster.wire.notify import Notification, key_in
@@ -29,11 +28,15 @@ MOST_TRIES = 36
 async def keep_delivering(database: Database, settings: Settings) -> None:
     networks, calls = list(map(str, settings.allow_networks)), set[asyncio.Task[None]]()
     while True:
-        with suppress(DatabaseUnavailable):
+        try:
             if len(calls) < _AT_ONCE and await database.read(webhooks.any_is_due):
                 for delivery in await database.write(webhooks.claim, _AT_ONCE - len(calls), _LEASE_S):
                     calls.add(call := asyncio.create_task(deliver(database, delivery, networks)))
                     call.add_done_callback(calls.discard)
+        except DatabaseUnavailable:
+            pass  # The scheduler's own loop logs it.
+        except Exception:
+            _log.exception("Cannot read the webhooks that are due")
         await asyncio.sleep(_POLL_S)
 
 

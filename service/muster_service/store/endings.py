@@ -75,6 +75,6 @@ def _cancel(connection: sa.Connection, where: sa.ColumnElement[bool]) -> None:
 
 def _index_end(connection: sa.Connection, job: Mapping[str, Any]) -> None:
     if job["kind"] == "evaluate" and job["result"]:
-        scores.add(connection, job, connection.execute(_REQUEST, {"job": job["seq"]}).scalar_one()["params"])
+        scores.add(connection, job)
     if job["notification"]:
         webhooks.make_due(connection, records.get(connection, job["id"]))

@@ -21,17 +21,18 @@ def page(
 ) -> Leaderboard:
     """Return the best `limit` jobs of the next few tables. Without `metric`, each job counts with its main one."""
     name, direction = with_direction(metric or "")
-    wanted = [scores.c.metric == name if name else scores.c.is_main == sa.true()]
-    wanted += [] if filters.owner is None else [scores.c.owner == filters.owner]
+    by_main = [] if name else [scores.c.is_main == sa.true()]
+    wanted = by_main + ([] if filters.owner is None else [scores.c.owner == filters.owner])
     newest = sa.func.max(scores.c.job)
     boards = sa.select(scores.c.board, newest.label("newest"), sa.func.count().label("total"))
-    boards = boards.where(*wanted, *map(scores.c.job.in_, _matching(filters)))
+    boards = boards.where(
+        scores.c.metric == name if name else sa.true(), *wanted, *map(scores.c.job.in_, _matching(filters))
+    )
     boards = boards.group_by(scores.c.board).order_by(newest.desc()).limit(TABLES + 1)
     found = connection.execute(boards if cursor is None else boards.having(newest < cursor)).all()
     # A table needs only its first few matches, so it checks row by row. All its rows have one metric.
-    wanted = wanted[bool(name) :]
     wanted += [each.where(each.selected_columns.job == scores.c.job).exists() for each in _matching(filters)]
-    tables = [_table(connection, each, wanted, direction, limit) for each in found[:TABLES]]
+    tables = [table for each in found[:TABLES] if (table := _table(connection, each, wanted, direction, limit))]
     return Leaderboard(tables=tables, next_cursor=str(found[TABLES - 1].newest) if len(found) > TABLES else None)
 
 
@@ -50,10 +51,13 @@ def _table(
     wanted: Sequence[sa.ColumnElement[bool]],
     stated: Direction | None,
     limit: int,
-) -> LeaderboardTable:
+) -> LeaderboardTable | None:
     on_board = scores.c.board == board.board
     of_newest = sa.select(scores.c.metric, evaluations.c.summary).join(evaluations, evaluations.c.job == scores.c.job)
-    metric, newest = connection.execute(of_newest.where(on_board, scores.c.job == board.newest)).one()
+    found = connection.execute(of_newest.where(on_board, scores.c.job == board.newest)).first()
+    if found is None:  # It was deleted just now.
+        return None
+    metric, newest = found
     better = stated or newest["directions"][metric]
     order = (scores.c.value, scores.c.job) if better == "lower" else (scores.c.value.desc(), scores.c.job.desc())
     best = connection.scalars(sa.select(scores.c.job).where(on_board, *wanted).order_by(*order).limit(limit)).all()

@@ -9,29 +9,38 @@ import sqlalchemy as sa
 
 from muster.wire.fields import leaves
 from muster.wire.metrics import direction_of, main_metric
+from muster.wire.secret_values import is_secret_variable
 from muster.wire.specs import TaskSpec
 from muster.wire.tasks import find_task
-from muster_service.store.schema import evaluations, scores
+from muster_service.store.schema import evaluations, requests, scores
 
 _NOT_SETTINGS = {"model", "task", "data", "split", "subset", "limit", "shuffle", "encoding", "max_skipped", "columns"}
 _NOT_SETTINGS |= {"keep", "slices", "require", "directions", "profile", "profile_depth", "resamples", "env"}
 _OF_PROVENANCE = ("revision", "weights_sha256", "adapter_sha256", "code_sha256", "device", "preprocessing")
 _LONGEST_VALUE = 300
 _LONGEST_METRIC = 256
+_REQUESTS = sa.select(requests.c.request, requests.c.secret_request).where(requests.c.job == sa.bindparam("job"))
 
 
-def add(connection: sa.Connection, job: Mapping[str, Any], params: Mapping[str, Any]) -> None:
-    summary, rows = entries(job, params)
+def add(connection: sa.Connection, job: Mapping[str, Any]) -> None:
+    shown, whole = connection.execute(_REQUESTS, {"job": job["seq"]}).one()
+    summary, rows = entries(job, shown["params"], (whole or shown)["params"].get("env") or {})
     connection.execute(evaluations.insert(), {"job": job["seq"], "summary": summary})
     if rows:
         connection.execute(scores.insert(), rows)
 
 
-def entries(job: Mapping[str, Any], params: Mapping[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def entries(
+    job: Mapping[str, Any], params: Mapping[str, Any], env: Mapping[str, str] = {}
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Return what the leaderboard shows of an evaluation, and a row of `scores` for each metric that is defined."""
     result, task = job["result"], find_task(params["task"])
     metrics, origin, stated = result["metrics"], result["provenance"], result.get("directions", {})
     scoring, main = _scoring(params, result, task), main_metric(metrics, task, stated)
+    # A user's own scoring may read its settings from `env`. Their values count, but are never shown.
+    settings = {name: value for name, value in env.items() if not is_secret_variable(name, value, only_sure=True)}
+    settings = settings if params.get("entrypoint") or params.get("metrics_entrypoint") else {}
+    scoring |= {"env": sorted(settings)} if settings else {}
     directions = {name: direction_of(name, task, stated) for name in metrics}
     asked = {name: value for name, value in params.items() if name not in _NOT_SETTINGS}
     asked |= {"label_map": asked.get("label_map") or None}
@@ -46,7 +55,7 @@ def entries(job: Mapping[str, Any], params: Mapping[str, Any]) -> tuple[dict[str
         "asked": _settings(asked),
         "found": _settings({name: origin.get(name) for name in _OF_PROVENANCE}),
     }
-    shared = _digest([params["task"], origin["data_sha256"], scoring])
+    shared = _digest([params["task"], origin["data_sha256"], scoring, settings])
 
     def board(name: str) -> int:
         other = task.metrics[name].needs_equal if task and name in task.metrics else None
@@ -70,11 +79,15 @@ def _scoring(params: Mapping[str, Any], result: Mapping[str, Any], task: TaskSpe
         if not (task and name in task.unscored_args) and (name, value) not in defaults.items()
     }
     benchmarks = (result.get("lm_eval") or {}).get("tasks", {})
+    prompting, prompt = origin.get("prompting") or {}, params.get("prompt") or {}
+    if shots := prompting.get("prompt.shots_sha256"):
+        prompt = prompt | {"shots_data": None, "shots_split": None, "shots_sha256": shots}
     settings = {
         "scoring_version": origin.get("scoring_version", 1),
         "task_args": arguments,
         # Whether a model has a chat template is its own affair.
-        "prompt": {name: value for name, value in (params.get("prompt") or {}).items() if value and name != "chat"},
+        "prompt": {name: value for name, value in prompt.items() if value and name != "chat"},
+        "judge_revision": prompting.get("judge.revision"),
         **{name: (result.get("language_modeling") or {}).get(name) for name in ("unit", "window", "stride")},
         "lm_eval": {name: [each["version"], each["shots"]] for name, each in benchmarks.items()},
         **{name: params.get(name) for name in ("entrypoint", "metrics_entrypoint")},

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from muster.wire.jobs import JobInfo, State
-from muster_service.store import attempts, caps, records, submissions
+from muster_service.store import attempts, caps, records, retries, submissions
 from muster_service.store.errors import QueueFull
-from muster_service.store.schema import UNENDED, jobs, requests, sweep_jobs
+from muster_service.store.schema import UNENDED, UNSUCCESSFUL, jobs, requests, sweep_jobs
 from muster_service.store.submissions import Submission
 
 _MEMBERS = sweep_jobs.join(jobs, jobs.c.seq == sweep_jobs.c.job)
@@ -41,18 +41,20 @@ def counts(connection: sa.Connection, sweep: int) -> Counts:
 def add(connection: sa.Connection, sweep: Mapping[str, Any], children: Sequence[Child]) -> tuple[int, str | None]:
     """Add those of the consecutive children that the sweep lacks. Return how many, and why no more if that is so."""
     running = sa.select(jobs.c.seq).where(jobs.c.seq == sweep["seq"], jobs.c.state == State.RUNNING)
-    if not connection.scalar(running.with_for_update()):  # With this lock, a cancel sees every job or comes first.
+    # With this lock, a cancel sees every job or comes first. A stronger one would deadlock with a dependant's submit.
+    if not connection.scalar(running.with_for_update(key_share=True)):
         return 0, "it has ended"
     made, limits = counts(connection, sweep["seq"]).made, caps.get(connection, sweep["owner"], lock=True)
+    earlier_by_request = _earlier(connection, sweep, [child.request_sha256 for child in children])
     for child in (each for each in children if each.position >= made):
-        earlier = _earlier(connection, sweep["earlier_jobs"], child.request_sha256)
-        if earlier and earlier.state == State.SUCCEEDED:
-            job_id, line = earlier.id, f"Job {earlier.id} has succeeded already"
+        earlier = earlier_by_request.get(child.request_sha256)
+        if earlier and earlier.state not in UNSUCCESSFUL:
+            job_id, line = earlier.id, f"Took job {earlier.id}, which is {earlier.state} already"
         else:
             try:
                 caps.check_queue(connection, limits)
             except QueueFull:
-                if _has_work(connection, sweep["owner"]):
+                if _has_work(connection, sweep):
                     cap = f"{limits.owner}'s cap of {limits.queued_jobs:,} queued jobs"
                     return child.position - made, f"waiting for room under {cap}"
             retried = [earlier.id, *earlier.earlier_jobs] if earlier else []
@@ -79,20 +81,24 @@ def code_of(connection: sa.Connection, sweep: int) -> bytes | None:
     return code
 
 
-def _earlier(connection: sa.Connection, sweep_ids: Sequence[str], request_sha256: str) -> Any:
-    """Return the newest job that these sweeps made of the request, and lock it against a delete."""
-    if not sweep_ids:
-        return None
-    sweeps = sa.select(jobs.c.seq).where(jobs.c.id.in_(sweep_ids)).correlate(None)
-    same = sa.select(sweep_jobs.c.job).where(
-        sweep_jobs.c.sweep.in_(sweeps), sweep_jobs.c.request_sha256 == request_sha256
-    )
+def _earlier(connection: sa.Connection, sweep: Mapping[str, Any], hashes: Sequence[str]) -> dict[str, Any]:
+    """Return the last job that an earlier try made of each request, or its retry. Each is locked against a delete."""
+    if not sweep["earlier_jobs"]:
+        return {}
+    sweeps = sa.select(jobs.c.seq).where(jobs.c.id.in_(sweep["earlier_jobs"])).correlate(None)
+    made = sa.select(sweep_jobs.c.request_sha256, jobs.c.id).select_from(_MEMBERS).order_by(jobs.c.seq)
+    same = made.where(sweep_jobs.c.sweep.in_(sweeps), sweep_jobs.c.request_sha256.in_(hashes))
+    ids = {row.request_sha256: row.id for row in connection.execute(same)}
+    retried = retries.successors(connection, ids.values(), sweep["owner"], {})
+    ids = {sha256: retried.get(job_id, job_id) for sha256, job_id in ids.items()}
     query = sa.select(jobs.c.id, jobs.c.state, requests.c.earlier_jobs).join_from(jobs, requests)
-    newest = query.where(jobs.c.seq.in_(same)).order_by(jobs.c.seq.desc()).limit(1)
-    return connection.execute(newest.with_for_update(of=jobs, read=True, key_share=True)).first()
+    locking = query.where(jobs.c.id.in_(ids.values())).with_for_update(of=jobs, read=True, key_share=True)
+    found = {row.id: row for row in connection.execute(locking)}
+    return {sha256: found.get(job_id) for sha256, job_id in ids.items()}
 
 
-def _has_work(connection: sa.Connection, owner: str) -> bool:
-    """Return whether the owner's queue can move. If all of it waits for a sweep, that must go on, one job at a time."""
-    can_move = jobs.c.owner == owner, jobs.c.state.in_(UNENDED), ~jobs.c.blocked, jobs.c.kind != "sweep"
-    return bool(connection.scalar(sa.select(sa.exists().where(*can_move))))
+def _has_work(connection: sa.Connection, sweep: Mapping[str, Any]) -> bool:
+    """Return whether waiting helps. If the whole queue waits for other jobs, the sweep goes on one job at a time."""
+    can_start = sa.exists().where(jobs.c.owner == sweep["owner"], jobs.c.state == State.QUEUED, ~jobs.c.blocked)
+    own = sa.exists().select_from(_MEMBERS).where(sweep_jobs.c.sweep == sweep["seq"], jobs.c.state.in_(UNENDED))
+    return bool(connection.scalar(sa.select(can_start | own)))

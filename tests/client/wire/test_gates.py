@@ -28,11 +28,10 @@ def compared(interval, better="higher", b=1):
         ((-0.03, -0.01), 0.04, "inconclusive", True),
         ((-0.01, 0.03), 0, "inconclusive", False),
         ((0, 0.03), 0, "inconclusive", True),
-        (None, 1, "inconclusive", False),
     ],
 )
 def test_a_gate_goes_by_the_interval_in_either_direction(interval, margin, finding, passes_strictly):
-    mirrored = interval and (-interval[1], -interval[0])
+    mirrored = -interval[1], -interval[0]
     for comparison, metric in [
         (compared(interval), "m"),
         (compared(mirrored, "lower"), "m"),
@@ -44,6 +43,8 @@ def test_a_gate_goes_by_the_interval_in_either_direction(interval, margin, findi
 
 def test_a_gate_never_passes_by_accident():
     assert not compared(None, b=None).verdict("m").passed  # as when a model has diverged
+    with pytest.raises(MusterError, match="has no interval"):  # as of one long document
+        compared(None, b=0).verdict("m")
     with pytest.raises(MusterError, match=":higher or :lower"):
         compared((1, 2), better=None).verdict("m")
     with pytest.raises(MusterError, match="no metric 'n'"):
@@ -62,8 +63,9 @@ def test_every_built_in_metric_but_a_count_has_a_direction_and_usual_names_agree
         "gsm8k/exact_match,strict-match": "higher",
         "val_loss": "lower",
     }
+    named |= {"fid_score": "lower", "f1_score": "higher", "val_score": "higher", "accuracy_loss": None}
     named |= {"error_rate": "lower", "latency_ms.p50": "lower"} | dict.fromkeys(
-        ["accuracy_drop", "no_error", "brier_score", "7"]
+        ["accuracy_drop", "no_error", "brier_score", "7", "toxicity_score", "false_match_rate", "tokens_per_byte"]
     )
     assert {name: direction_of(name) for name in named} == named
     assert direction_of("score", stated={"score": "lower"}) == "lower"

@@ -53,6 +53,7 @@ def test_a_field_may_be_an_item_of_a_list_or_lie_within_another():
         (sweep({"params.seed": [1]}, metric="acuracy"), "did you mean 'accuracy'"),
         (sweep({"params.args.1": ["1"]}, PROGRAM, metric="toxicity"), ":higher or :lower"),
         (sweep({"name": ["a"]}, sweep({"params.seed": [1]})), "cannot be a sweep"),
+        (sweep({"params": [{}]}, {"kind": "netcheck", "params": 1}), "must be a mapping"),
         (sweep({"name": ["a"]}, {}), "job.kind: required"),
     ],
 )
@@ -77,6 +78,21 @@ def test_no_secret_of_its_job_or_its_matrix_is_shown():
     assert [secret for secret in secrets if secret in shown] == []
     assert '"params.env.LR": ["0.1", "0.2"]' in shown
     assert "https://hooks.example/***" in shown
+
+
+@pytest.mark.parametrize(
+    ("params", "matrix"),
+    [
+        ({}, {"params.env.DB_CONFIG": ["host=db password=hunter2"]}),
+        ({}, {"params.env.RUN_MODE": ['{"password":"hunter2"}']}),
+        ({"env": {"API_TOKEN": "hunter2"}, "args": ["a", "b"]}, {"params.args.1": ["hunter2", "x"]}),
+        ({"args": ["a", "hunter2"]}, {"params.env.API_TOKEN": ["hunter2"]}),
+    ],
+)
+def test_a_sweep_hides_what_its_jobs_hide(params, matrix):
+    request = parse_job(sweep(matrix, PROGRAM | {"params": PROGRAM["params"] | params}))
+    shown = [redact_json(request.model_dump(mode="json")), [cell.values for cell in request.params.cells()]]
+    assert "hunter2" not in json.dumps(shown)
 
 
 def test_paths_and_numbers_are_read_as_in_the_job_itself(tmp_path):

@@ -6,11 +6,13 @@ import threading
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from muster._text.summary import title_of
 from muster.wire.access import Caps
 from muster.wire.jobs import NO_GANG, JobError, Progress
 from muster.wire.kinds.sweep import SweepResult
@@ -20,13 +22,25 @@ from muster_service.controllers.ranking import LEVEL, corrected
 from muster_service.controllers.runner import Controllers, controller_of
 from muster_service.controllers.sweep_requests import matching
 from muster_service.settings import Settings
-from muster_service.store import attempts, caps, controlled, deletions, endings, queue, records, submissions
+from muster_service.store import (
+    attempts,
+    caps,
+    controlled,
+    deletions,
+    endings,
+    queue,
+    records,
+    saved_files,
+    submissions,
+)
 from muster_service.store.errors import WrongState
 from muster_service.store.search import Filters
 from muster_workers.base.messages import Outcome
+from muster_workers.data import curves
 from muster_workers.metrics.intervals import difference
 from muster_workers.metrics.means import Mean
 from muster_workers.storage import Stored, open_storage
+from muster_workers.storage.saved import SavedFile
 from tests.support.reports import Report
 from tests.support.scored_jobs import PARAMS, finish, score
 from tests.support.waiting import until
@@ -165,6 +179,7 @@ def test_its_jobs_stay_within_the_cap_and_a_queue_full_of_its_dependents_does_no
     assert len(first) == 2
     for job in first:
         score(store, storage, job.id, [1, 0])
+    store.claim(store.add())  # Its end would make no room in the queue.
     store.add(after=[sweep_id]), store.add(after=[sweep_id])
     with scheduler():
         for count in (3, 4):
@@ -201,6 +216,47 @@ def test_cancel_retry_and_delete_reach_its_jobs(store, storage, scheduler):
         store.do(deletions.delete, second)
     store.do(endings.cancel, needs_it), store.do(deletions.delete, second)
     assert [job.id for job in store.do(records.page, limit=9).jobs] == [needs_it]
+
+
+def test_a_retry_takes_a_job_that_was_retried_by_hand_and_says_if_the_code_has_changed(store, storage, scheduler):
+    def program(job_id, version, loss):
+        logged = {f"grad_norm/{layer:02}": 1.0 for layer in range(60)} | {"val_loss": loss}
+        table = pa.table([[0] * len(logged), list(logged), list(logged.values())], schema=curves.SCHEMA)
+        stored, fence = storage.put(f"jobs/{job_id}/curves", curves.with_curves(table)), store.claim(job_id)
+        file = SavedFile(origin="curves", name="metrics.parquet", rank=0, attempt=0, saved_ns=1, stored=stored)
+        store.do(saved_files.record, fence, job_id, [file])
+        store.do(attempts.publish, fence, Outcome({"code_sha256": version}), Progress())
+
+    job = {"kind": "run", "params": {"code": "/train.py"}}
+    params = {"job": job, "matrix": {"params.args": [["a"], ["b"]]}, "metric": "val_loss"}
+    with scheduler():
+        good, bad = children(store, first := submit(store, "sweep", params), 2)
+        program(good.id, "old", 0.5), finish(store, bad.id, None, error=BROKEN)
+        assert len(ended(store, first).result["warnings"]) == 1
+        program(by_hand := submit(store, "run", bad.params, retry_of=bad.id), "fixed", 0.2)
+        result = SweepResult(**ended(store, submit(store, "sweep", params, retry_of=first)).result)
+    assert [(row.job, row.metrics["val_loss"]) for row in result.rows] == [(by_hand, 0.2), (good.id, 0.5)]
+    assert ["different versions of the code" in each for each in result.warnings] == [True]
+
+
+def test_a_row_of_other_samples_is_called_neither_worse_nor_tied(store, storage, scheduler):
+    with scheduler():
+        few, many = children(store, sweep_id := sweep(store, 2), 2)
+        score(store, storage, few.id, np.arange(100) < 80)
+        score(store, storage, many.id, np.arange(1000) < 700, data_sha256="more")
+        assert [row["tied_with_best"] for row in ended(store, sweep_id).result["rows"]] == [True, None]
+
+
+def test_a_dependant_is_submitted_while_the_sweep_makes_its_jobs(store, scheduler):
+    store.do(caps.put, Caps(owner="a", gpus=1))  # so that both lock the owner's row
+    with scheduler():
+        sweep_id = sweep(store, 200)
+        until(lambda: store.add(after=[sweep_id]) and len(children(store, sweep_id)) == 200)
+
+
+def test_a_field_that_the_matrix_replaces_may_be_anything(store):
+    params = {"job": {"kind": "download", "params": {"urls": 1}}, "matrix": {"params.urls": [["https://a.example"]]}}
+    assert title_of(store.get(submit(store, "sweep", params))) == "download over urls"
 
 
 def test_it_fails_only_if_all_its_jobs_do_or_its_time_is_up(store, storage, scheduler):

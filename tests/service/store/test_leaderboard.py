@@ -64,6 +64,9 @@ def test_jobs_that_saw_other_data_or_were_scored_otherwise_never_share_a_table(s
     def custom(**own):
         return {"task": "custom", "code": "/a.py", "entrypoint": "a:b"} | own
 
+    def shots(path):
+        return {"task": "multiple-choice", "prompt": {"shots": 5, "shots_data": path}}
+
     groups = [
         [({}, {}), ({"data": "/a copy.csv", "batch_size": 1, "label_map": {"0": "no"}, "slices": ["a"]}, {})],
         [({}, {"data_sha256": "other"})],
@@ -82,11 +85,17 @@ def test_jobs_that_saw_other_data_or_were_scored_otherwise_never_share_a_table(s
         [(custom(), {})],
         [(custom(), {"code_sha256": "edited"})],
         [(custom(task_args={"threshold": 1}), {})],
+        [(custom(env={"THRESHOLD": "0.1", "HF_TOKEN": token}), {}) for token in ("one", "another")],
+        [(custom(env={"THRESHOLD": "0.9"}), {})],
+        [(GENERATION, {"prompting": {"judge.revision": "new"}})],
+        [(shots(path), {"prompting": {"prompt.shots_sha256": "same"}}) for path in ("/shots", "/a copy")],
+        [(shots("/shots"), {"prompting": {"prompt.shots_sha256": "edited"}})],
         [(custom(), {"directions": {"f1": "lower"}})],
     ]
     made = [{scored(store, {"f1": 0.5}, params, result=result) for params, result in group} for group in groups]
     assert list(map(set, ids_in(tables(store)))) == made[::-1]
-    assert tables(store)[8].scoring == {"scoring_version": 1, "task_args.extract": "a+"}
+    assert tables(store)[13].scoring == {"scoring_version": 1, "task_args.extract": "a+"}
+    assert "0.9" not in str(tables(store)[4].scoring)
 
 
 def test_perplexities_of_other_tokens_are_apart_and_a_metric_without_a_direction_is_not_ranked(store):

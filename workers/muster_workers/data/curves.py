@@ -44,6 +44,13 @@ def curves_at(storage: Storage, stored: Stored) -> Curves:
     return Curves("Curves", series, note=f"metrics.parquet has {left_out:,} more." if left_out else "")
 
 
+def last_values_at(storage: Storage, stored: Stored) -> dict[str, float]:
+    """Return each name's value at its last step."""
+    table = from_parquet(storage.get(stored.key))
+    last = table.group_by("name", use_threads=False).aggregate([("value", "last")])
+    return dict(sorted(zip(last["name"].to_pylist(), last["value_last"].to_pylist(), strict=True)))
+
+
 def points_at(storage: Storage, stored: Stored, most: int) -> dict[str, list[tuple[int, float]]]:
     """Return the points of every name. Where they are over about `most` in all, the long curves are thinned."""
     table = from_parquet(storage.get(stored.key))

@@ -17,7 +17,7 @@ from muster.wire.fields import with_field
 from muster.wire.jobs import State
 from muster.wire.kinds.evaluate import EvaluateParams
 from muster.wire.metrics import direction_of, unknown_direction, with_direction
-from muster.wire.redaction import redact_field
+from muster.wire.redaction import redact_json
 from muster.wire.specs import Direction, KindSpec
 
 if TYPE_CHECKING:
@@ -74,8 +74,9 @@ class SweepParams(Params):
         if count * size > limits.SWEEP_BYTES:
             raise ValueError(f"the requests of its jobs are over the limit of {limits.SWEEP_BYTES >> 20} MiB together")
         fields = sorted(axes, key=lambda field: not _OF_THE_MODEL.match(field))
-        shown = [[(value, redact_field(self.job, field, value)) for value in axes[field]] for field in fields]
-        for combination in product(*shown):
+        sweep = {"params": {"job": self.job, "matrix": {field: list(values) for field, values in axes.items()}}}
+        shown = redact_json(sweep)["params"]["matrix"]
+        for combination in product(*(zip(axes[field], shown[field], strict=True) for field in fields)):
             chosen, request = dict(zip(fields, combination, strict=True)), self.job
             for field in sorted(fields, key=len):  # A field within another is set after it.
                 request = with_field(request, field, chosen[field][0])
@@ -106,6 +107,13 @@ class SweepParams(Params):
 
     def runs_user_code(self) -> bool:
         return any(each.params.runs_user_code() for each in self.requests)
+
+    @field_validator("job")
+    @classmethod
+    def _has_params(cls, job: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if not isinstance(job.get("params", {}), dict):
+            raise ValueError("its `params` must be a mapping")
+        return job
 
     @field_validator("matrix")
     @classmethod

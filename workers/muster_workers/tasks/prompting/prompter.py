@@ -1,5 +1,7 @@
 """Puts the system text and the shots before a sample's question."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -46,6 +48,8 @@ class Prompter:
     def settings(self) -> dict[str, Any]:
         """Return what `provenance.prompting` says of the prompt."""
         given = self.prompt.model_dump(exclude={"shots_data", "shots_split"})
+        if self._shots:
+            given["shots_sha256"] = hashlib.sha256(json.dumps(self._shots).encode()).hexdigest()
         return {f"prompt.{name}": value for name, value in given.items() if value}
 
     def _messages(self, question: list[Message]) -> Iterator[Message]:
