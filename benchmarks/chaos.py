@@ -1,4 +1,4 @@
-"""A comparison of the same mixed jobs, run undisturbed and then while processes and nodes are killed at random.
+"""A comparison of the same mixed jobs, run undisturbed and then under random kills and urgent jobs.
 
 The cluster is a head and two nodes on this machine, with PostgreSQL and MinIO. The seed fixes the jobs,
 and the order and spacing of the kills; what each kill happens to hit still depends on timing.
@@ -21,7 +21,7 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
-from tests.support.jobs import numbers_table, scripted
+from tests.support.jobs import QUICK, numbers_table, scripted
 from tests.support.ray_cluster import RayCluster
 from tests.support.servers import minio_server, postgres_server
 from tests.support.service import Service, is_alive, named, titled
@@ -29,6 +29,8 @@ from tests.support.site import Site, png
 from tests.support.waiting import until
 
 KINDS = {"netcheck": 6, "download": 6, "pipeline": 4, "analyze": 2, "own code": 1, "run": 4, "bad input": 0.5}
+KINDS |= {"long and elastic": 1}
+URGENT_EVERY_S = 10
 VICTIMS = {"rank": 4, "executor": 3, "program": 3, "fork server": 2, "node": 2, "scheduler": 2, "replica": 2}
 PAUSE_S = (3, 12)
 RANK_TITLES = ("ray::RankActor", "ray::netcheck", "ray::download", "ray::evaluate", "ray::analyze", "ray::run")
@@ -71,6 +73,8 @@ class Workload:
         self._folder = Path(folder)
         self._urls = [site.add("a.png", slowly(png(number))) for number in range(200)] + [f"{site.root}/gone.png"]
         self._numbers = numbers_table(folder, 160)
+        (self._folder / "more").mkdir()
+        self._more_numbers = numbers_table(self._folder / "more", 1600)
         (self._folder / "epochs.py").write_text(EPOCHS)
         torch.manual_seed(0)
         save_file(torchvision.models.squeezenet1_1(num_classes=5).state_dict(), self._folder / "weights")
@@ -80,7 +84,12 @@ class Workload:
         while len(jobs) < count:
             [kind] = rng.choices(list(KINDS), list(KINDS.values()))
             options = {"workers": rng.choice([1, 2, 2]), "priority": rng.choice([0, 0, 1]), "max_attempts": 100}
+            if kind in ("download", "pipeline", "own code"):
+                options["min_workers"] = rng.choice([None, 1])
             match kind:
+                case "long and elastic":
+                    params = scripted(self._more_numbers, slow_until=self._folder / "never")
+                    jobs.append(client.evaluate(**params, **options | {"workers": 3, "min_workers": 1}))
                 case "netcheck":
                     jobs.append(
                         client.netcheck(ops=["all_reduce"], sizes=[4096], iterations=rng.randint(1, 300), **options)
@@ -91,7 +100,7 @@ class Workload:
                 case "own code":
                     jobs.append(client.evaluate(**scripted(self._numbers, pause_s=0.02), **options))
                 case "run":
-                    jobs.append(client.run(client.upload(self._folder / "epochs.py"), **options))
+                    jobs.append(client.run(client.upload(self._folder / "epochs.py"), preemptible=True, **options))
                 case "bad input":
                     jobs.append(client.download("/no/such.csv", **options))
                 case _:
@@ -177,6 +186,7 @@ def main(seed, count):
         killer, database = Killer(cluster, seed), postgres.url(postgres.new_database())
         flags = ["--ray-address", cluster.address, "--database", database, "--store", f"s3://{minio.new_bucket()}"]
         environment = minio.environment | cluster.environment | {"MUSTER_API_REPLICAS": "2", "MUSTER_WARM_IDLE_S": "20"}
+        environment["MUSTER_PREEMPT_AFTER_S"] = "2"
         service = stack.enter_context(Service(folder, *flags, **environment))
         sql = stack.enter_context(psycopg.connect(database, autocommit=True))
         sql.execute(AUDIT)
@@ -185,22 +195,36 @@ def main(seed, count):
         def note_processes():  # as they come, since those of a killed node are no longer its children
             processes.update(cluster.processes())
 
+        urgent, next_urgent_at = [], 0
+
+        def note_and_preempt():
+            nonlocal next_urgent_at
+            note_processes()
+            if time.monotonic() >= next_urgent_at and (not urgent or urgent[-1].refresh().state.ended):
+                urgent.append(service.client.netcheck(**QUICK, workers=1, priority=9, max_attempts=100))
+                next_urgent_at = time.monotonic() + URGENT_EVERY_S
+
         undisturbed = workload.submit(service.client, seed, count)
         kinds = dict(Counter(job.kind for job in undisturbed))
         print(f"Undisturbed: {run(undisturbed, None, note_processes):.0f} s, {kinds}")
         disturbed = workload.submit(service.client, seed, count)
-        print(f"Disturbed: {run(disturbed, killer, note_processes):.0f} s, kills {dict(killer.kills)}")
+        print(f"Disturbed: {run(disturbed, killer, note_and_preempt):.0f} s, kills {dict(killer.kills)}")
         reused = sum(" reused: " in line for job in disturbed for line in job.logs().splitlines())
         print(f"Attempts {dict(sorted(Counter(job.attempt for job in disturbed).items()))}, {reused} units reused")
+        run(urgent, None, note_processes)
+        logs = "".join(job.logs() for job in disturbed)
+        stops = {how: logs.count(how) for how in ("has preempted it", "It shrinks", "It grows")}
+        print(f"{len(urgent)} urgent jobs; {stops}")
         print(f"States {dict(Counter(str(job.state) for job in disturbed))}")
 
         pairs = list(zip(undisturbed, disturbed, strict=True))
         differing = [(a, b) for a, b in pairs if outcome_of(a, folder) != outcome_of(b, folder)]
         for pair in differing:
             print("These differ:", *(f"\n{job} {job.error} {outcome_of(job, folder)}\n{job.logs()}" for job in pair))
-        ids = Counter(job.id for job in undisturbed + disturbed)
+        ids = Counter(job.id for job in undisturbed + disturbed + urgent)
         checks = {
             "every kind of victim was hit, and jobs felt it": len(killer.kills) == len(VICTIMS) and reused > 0,
+            "jobs were preempted, shrank and grew": all(stops.values()),
             "no job is lost or doubled": Counter(job.id for job in service.client.jobs(limit=None)) == ids,
             "each job was published once": Counter(row[0] for row in sql.execute("SELECT id FROM endings")) == ids,
             "every result and artifact equals the undisturbed run's": not differing,

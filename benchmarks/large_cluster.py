@@ -9,6 +9,7 @@ from benchmarks.measuring import meets, timed
 from muster.wire.jobs import Progress, Resources
 from muster_service.policy.admission import Policy
 from muster_service.policy.packing import Amount, Node, Placement
+from muster_service.policy.running import Running
 from muster_service.store import attempts
 from muster_service.store.database import Database
 from muster_service.store.migrations import migrate
@@ -28,7 +29,11 @@ def shape(workers):
 def deciding():
     """Time one policy decision on a full cluster of one-GPU jobs, with 32 queued for each of 10 owners and 5 shapes."""
     nodes = [Node(str(number), Amount.from_ray({"CPU": 96, "GPU": GPUS_EACH})) for number in range(NODES)]
-    running = [Placement(shape(1), (node.id,)) for node in nodes for _ in range(GPUS_EACH)]
+    running = [
+        Running(Queued(f"{node.id}.{gpu}", shape(1), str(gpu), preemptible=True), Placement(shape(1), (node.id,)), 0)
+        for node in nodes
+        for gpu in range(GPUS_EACH)
+    ]
     queue = [Queued(str(number), shape(4 ** (number % 5)), str(number // 160)) for number in range(WAITING)]
     return statistics.median(timed(Policy(15).decide, queue, nodes, running, {}, {}, 0) for _ in range(9))
 

@@ -27,7 +27,17 @@ if TYPE_CHECKING:
     from muster._sdk.local import local
     from muster.wire.cluster import ClusterInfo
     from muster.wire.comparisons import Comparison, Verdict
-    from muster.wire.jobs import Artifact, Checkpoint, ErrorCode, JobError, JobInfo, Progress, Resources, State
+    from muster.wire.jobs import (
+        Artifact,
+        Checkpoint,
+        Deletion,
+        ErrorCode,
+        JobError,
+        JobInfo,
+        Progress,
+        Resources,
+        State,
+    )
     from muster.wire.kinds.analyze import AnalyzeResult
     from muster.wire.kinds.check import CheckResult
     from muster.wire.kinds.download import DownloadResult
@@ -39,6 +49,7 @@ if TYPE_CHECKING:
     from muster.wire.kinds.sweep import SweepResult
     from muster.wire.leaderboard import LeaderboardTable
     from muster.wire.samples import ScoredSample
+    from muster.wire.usage import Usage
 
 # Imported on first use, so that neither `muster --help` nor a rank pays for httpx and every kind's types.
 _NAMES_BY_MODULE = {
@@ -53,13 +64,24 @@ _NAMES_BY_MODULE = {
     "wire.kinds.download": ["DownloadResult"],
     "wire.kinds.evaluate": ["EvaluateResult"],
     "wire.kinds.gate": ["GateResult"],
-    "wire.jobs": ["Artifact", "Checkpoint", "ErrorCode", "JobError", "JobInfo", "Progress", "Resources", "State"],
+    "wire.jobs": [
+        "Artifact",
+        "Checkpoint",
+        "Deletion",
+        "ErrorCode",
+        "JobError",
+        "JobInfo",
+        "Progress",
+        "Resources",
+        "State",
+    ],
     "wire.kinds.netcheck": ["NetcheckResult"],
     "wire.kinds.predict": ["PredictResult"],
     "wire.kinds.run": ["RunResult"],
     "wire.kinds.sweep": ["SweepResult"],
     "wire.leaderboard": ["LeaderboardTable"],
     "wire.samples": ["ScoredSample"],
+    "wire.usage": ["Usage"],
 }
 
 __all__ = [
@@ -75,6 +97,7 @@ __all__ = [
     "Comparison",
     "Conflict",
     "CorruptArtifact",
+    "Deletion",
     "DownloadResult",
     "ErrorCode",
     "EvaluateResult",
@@ -101,6 +124,7 @@ __all__ = [
     "SweepResult",
     "Unauthorized",
     "Unavailable",
+    "Usage",
     "Verdict",
     "WaitTimeout",
     "local",

@@ -71,6 +71,7 @@ class Settings(BaseSettings):
     node_cache: Path | None = None
     node_cache_gb: float = Field(20, ge=0)
     overtake_s: float = Field(15, ge=0)
+    preempt_after_s: float = Field(30, ge=0)
     heartbeat_s: float = Field(0.5, ge=0.1)
     lease_s: float = Field(20, ge=2)
     outage_s: float = Field(outages.DEFAULT_LIMIT_S, gt=0)
@@ -119,6 +120,10 @@ class Settings(BaseSettings):
         self.store = self.store or str(self.home / "store")
         self.database = self.database or SecretStr(f"sqlite:///{self.home / 'muster.db'}")
         return self
+
+    @property
+    def retention_s(self) -> float | None:
+        return self.retention_days and self.retention_days * 86_400
 
     def confinement(self, owner: str) -> Confinement:
         private = [

@@ -14,9 +14,7 @@ from pydantic import SecretStr
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.serve.schema import ServeDeploySchema
 
-from muster_service.boot.app import create_app
-from muster_service.pages import jobs as job_pages
-from muster_service.pages import signing_in
+from muster_service.boot.app import PAGES, create_app
 from muster_service.policy.packing import nodes_at_most
 from muster_service.settings import Deployment, Settings
 from tests.support.kuberay import install_programs, ray_container
@@ -283,9 +281,7 @@ def test_the_ingress_routes_all_that_the_service_serves_but_its_metrics(kubernet
         )
 
     app = create_app(Deployment(Settings(), SecretStr(""), "", {}, None))
-    pages = [
-        route.path for router in (signing_in.router, job_pages.router, job_pages.static) for route in router.routes
-    ]
+    pages = [route.path for router in PAGES for route in router.routes]
     served = [*app.openapi()["paths"], *pages, app.docs_url, app.openapi_url, "/metrics/", "//metrics"]
     assert [path for path in served if not is_routed(path)] == ["/metrics", "/metrics/", "//metrics"]
 

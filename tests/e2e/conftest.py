@@ -27,6 +27,7 @@ def _embedded(tmp_path_factory, plugin_path):
     shutil.copytree(V1 / "home", folder / "home")
     settings = {
         "MUSTER_OVERTAKE_S": "3",
+        "MUSTER_PREEMPT_AFTER_S": "1",
         "MUSTER_ALLOW_PATHS": f"{folder},/teams/{{owner}}",
         "MY_API_KEY": "the-services-own",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(plugin_path), os.environ.get("PYTHONPATH")])),

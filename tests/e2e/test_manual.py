@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from muster.wire.kinds import KINDS
+from muster.wire.requests import with_jobs_replaced
 from tests.support.installs import ROOT
 from tests.support.needs import hub_model, program
 from tests.support.site import png
@@ -84,7 +85,9 @@ def test_the_ci_recipe_passes_an_equal_model_and_fails_a_worse_one(shell, client
 def test_openapi_has_a_valid_example_of_each_kind(service):
     body = service.http.get("/openapi.json").json()["paths"]["/v1/jobs"]["post"]["requestBody"]
     examples = body["content"]["application/json"]["examples"].values()
-    assert {service.client.dry_run(each["value"]).kind for each in examples} == set(KINDS)
+    parent = service.client.netcheck(workers=999).id
+    requests = [with_jobs_replaced(each["value"], lambda _: parent) for each in examples]
+    assert {service.client.dry_run(each).kind for each in requests} == set(KINDS)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

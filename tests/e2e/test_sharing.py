@@ -61,6 +61,16 @@ def test_every_route_refuses_no_token_a_wrong_scope_and_another_owner(service):
     assert [each.id for each in service.client.jobs(owner=alice.owner)] == [job.id]
     write_files(service.home.path / "store/jobs" / job.id / "checkpoints/1", {f"{names['name']}.pt": "hers"})
     own = [(method, path) for method, path in routes(service) if re.match(r"/v1/(jobs|uploads)/\{", path)]
+    job.share(bob.owner)
+    for method, template in own:
+        reply = bob.http.request(method, template.format(**names))
+        if "/uploads/" in template or method != "GET":
+            problem(reply, 404 if "/uploads/" in template else 403)
+        else:
+            assert reply.status_code == alice.http.get(template.format(**names)).status_code != 404
+            problem(service.member().http.get(template.format(**names)), 404)
+    job.unshare(bob.owner)
+    assert {bob.http.request(method, template.format(**names)).status_code for method, template in own} == {404}
     for method, template in sorted(own, key=lambda route: route[0] == "DELETE"):  # so Bob's 404 was for being Bob
         reply = alice.http.request(method, template.format(**names))
         assert reply.status_code != 404, (method, template)
@@ -191,6 +201,8 @@ def test_setting_one_cap_keeps_the_others_and_only_put_replaces_them(service, co
     assert caps() == {"cpus": 1.5, "gpus": 8, "queued_jobs": 500}
     command("caps", "set", member.owner, "--gpus", "none", "--cpus", 0)
     assert caps() == {"cpus": 0, "queued_jobs": 500}
+    command("caps", "set", member.owner, "--weight", 2.5, "--max-priority", -1, "--memory-gb", 8)
+    assert caps() == {"cpus": 0, "queued_jobs": 500, "weight": 2.5, "max_priority": -1, "memory_gb": 8}
     service.http.put(f"/v1/caps/{member.owner}", json={"gpus": 1})
     assert caps() == {"gpus": 1}
     command("caps", "clear", member.owner)

@@ -31,7 +31,8 @@ def a_job(**fields):
         "created_at": 0,
     }
     resources = {"workers": 1, "cpus_per_worker": 1, "gpus_per_worker": 0}
-    return JobInfo(**dict.fromkeys(JobInfo.model_fields) | known | {"resources": resources} | fields)
+    required = [name for name, field in JobInfo.model_fields.items() if field.is_required()]
+    return JobInfo(**dict.fromkeys(required) | known | {"resources": resources} | fields)
 
 
 class Report(HTMLParser):

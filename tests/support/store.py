@@ -6,6 +6,7 @@ from contextlib import closing
 from muster.wire.jobs import Progress, RankInfo, Resources
 from muster.wire.requests import parse_job
 from muster_service.store import attempts, heartbeats, queue, records, submissions
+from muster_service.store.counters import Cause
 from muster_service.store.database import Database
 from muster_service.store.submissions import LostRace, Submission
 from muster_workers.base.messages import Outcome
@@ -58,6 +59,9 @@ class Store:
     def publish(self, fence, name="a", error=None):
         outcome = Outcome({"from": name}, {name: Stored(key=name, size=1, sha256="0")}, error)
         return self.do(attempts.publish, fence, outcome, Progress())
+
+    def interrupt(self, fence, cause=Cause.HANDED_BACK):
+        return self.do(attempts.requeue_interrupted, fence, attempts.Interruption(cause, "It was asked to"))
 
     def heads(self, per_subqueue=10):
         while self.do(queue.has_dependants_to_settle, thorough=False):

@@ -11,7 +11,10 @@ from muster.wire.access import Caps, CapsPage, NewToken, TokenInfo, TokenPage
 class CapOptions(TypedDict, total=False):
     cpus: float | None
     gpus: int | None
+    memory_gb: float | None
     queued_jobs: int | None
+    weight: float | None
+    max_priority: int | None
 
 
 class Admin:

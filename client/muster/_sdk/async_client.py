@@ -131,6 +131,11 @@ class AsyncJob(JobView[R]):
     async def retry(self, *, dependents: bool = False, **resources: Unpack[ResourceOptions]) -> "AsyncJob[R]":
         return AsyncJob(await asyncio.to_thread(self._plain.retry, dependents=dependents, **resources), self._follower)
 
+    update = _giving_a_job(Job.update)
+    pin = _giving_a_job(Job.pin)
+    unpin = _giving_a_job(Job.unpin)
+    share = _giving_a_job(Job.share)
+    unshare = _giving_a_job(Job.unshare)
     delete = _threaded(Job.delete)
     logs = _threaded(Job.logs)
     artifacts = _threaded(Job.artifacts)
@@ -189,6 +194,8 @@ class AsyncClient:
     dry_run = _threaded(Client.dry_run)
     compare = _threaded(Client.compare)
     leaderboard = _threaded(Client.leaderboard)
+    delete_jobs = _threaded(Client.delete_jobs)
+    usage = _threaded(Client.usage)
     cluster = _threaded(Client.cluster)
     whoami = _threaded(Client.whoami)
     sign_in_link = _threaded(Client.sign_in_link)

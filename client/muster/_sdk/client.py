@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from datetime import date, timedelta
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from muster._sdk.options import (
     DownloadOptions,
     EvaluateOptions,
     GateOptions,
+    JobFilters,
     NetcheckOptions,
     PredictOptions,
     RunOptions,
@@ -34,7 +36,7 @@ from muster.home import Home
 from muster.wire.access import Identity, SignInLink
 from muster.wire.cluster import ClusterInfo
 from muster.wire.comparisons import Comparison
-from muster.wire.jobs import JobInfo, JobPage
+from muster.wire.jobs import Deletion, JobInfo, JobPage
 from muster.wire.kinds.analyze import AnalyzeResult
 from muster.wire.kinds.check import CheckResult
 from muster.wire.kinds.download import DownloadResult
@@ -49,6 +51,7 @@ from muster.wire.redaction import redact
 from muster.wire.requests import refusal
 from muster.wire.uploads import UploadInfo, UploadPage
 from muster.wire.uris import is_web_url, upload_reference
+from muster.wire.usage import Usage
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _PAGE_SIZE = 200
@@ -174,11 +177,12 @@ class Client:
         q: str | None = None,
         parent: str | JobView[Any] | None = None,
         owner: str | None = None,
+        shared: bool = False,
         limit: int = 20,
         tables: int | None = 10,
     ) -> list[LeaderboardTable]:
         """Rank the evaluations that match: the best `limit` in each of the newest `tables`, or in all for None."""
-        query = _filters(label, q=q, parent=parent and _id_of(parent), owner=owner, metric=metric)
+        query = _filters(label, q=q, parent=parent and _id_of(parent), owner=owner, metric=metric, shared=shared)
         pages = self._transport.pages("/v1/leaderboard", Leaderboard, **query, limit=limit)
         return list(islice((table for page in pages for table in page.tables), tables))
 
@@ -201,16 +205,49 @@ class Client:
         owner: str | None = None,
         q: str | None = None,
         parent: str | JobView[Any] | None = None,
+        shared: bool = False,
         limit: int | None = 100,
     ) -> list[Job[Any]]:
         """List the newest `limit` jobs that match, or all for None.
 
         A label is `KEY=VALUE`, or `KEY` alone. `q` is a text in the name, the model, the data or the entrypoint, and
-        `parent` is a sweep.
+        `parent` is a sweep. With `shared`, the jobs that other owners share with you are among them.
         """
-        query = _filters(label, q=q, parent=parent and _id_of(parent), owner=owner, state=state, kind=kind)
+        query = _filters(
+            label, q=q, parent=parent and _id_of(parent), owner=owner, state=state, kind=kind, shared=shared
+        )
         pages = self._transport.pages("/v1/jobs", JobPage, **query, limit=min(limit or _PAGE_SIZE, _PAGE_SIZE))
         return list(islice((Job(self._transport, info) for page in pages for info in page.jobs), limit))
+
+    def delete_jobs(
+        self, *, older_than: timedelta | float | None = None, dry_run: bool = False, **filters: Unpack[JobFilters]
+    ) -> Deletion:
+        """Delete the jobs that `jobs` lists for these filters, but for those that are pinned, unended or needed.
+
+        `older_than` counts from a job's end, and a number is in seconds. A dry run deletes nothing.
+        """
+        if unknown := filters.keys() - JobFilters.__annotations__.keys():  # Ignoring one would delete too much.
+            raise TypeError(f"delete_jobs() got an unexpected keyword argument {min(unknown)!r}")
+        for name in (name for name, value in filters.items() if value == ""):
+            raise refusal(name, "is empty, and would match every job")
+        given: dict[str, Any] = {"label": (), **filters, "parent": _id_of(filters.get("parent") or "")}
+        query = _filters(**given, dry_run=dry_run)
+        if older_than is not None:
+            query["older_than_s"] = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        pages = list(self._transport.pages("/v1/jobs", Deletion, "DELETE", **query))
+        deleted = {job.id: job for page in pages for job in page.deleted}
+        kept = {job_id: why for page in pages for job_id, why in page.kept.items() if job_id not in deleted}
+        return Deletion(deleted=list(deleted.values()), kept=kept, next_cursor=None)
+
+    def usage(
+        self, since: date | str | None = None, until: date | str | None = None, *, owner: str | None = None
+    ) -> Usage:
+        """Return the CPU and GPU time and the stored bytes of this owner, or for an admin of each.
+
+        The period is all time by default. A date, and a time without an offset, are in UTC.
+        """
+        query = {name: str(each) for name, each in {"since": since, "until": until, "owner": owner}.items() if each}
+        return Usage.model_validate_json(self._transport.call("GET", "/v1/usage", params=query).content)
 
     def cluster(self) -> ClusterInfo:
         return ClusterInfo.model_validate_json(self._transport.call("GET", "/v1/cluster").content)

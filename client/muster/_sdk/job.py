@@ -13,11 +13,12 @@ from muster._sdk import notebook
 from muster._sdk.feeds import Events, LogLines, LongPolls
 from muster._sdk.job_file import JobFile
 from muster._sdk.job_view import JobView, R
-from muster._sdk.options import ResourceOptions
+from muster._sdk.options import JobChangeOptions, ResourceOptions
 from muster._sdk.progress import progress_bar
 from muster._sdk.saving import unsaved
 from muster._sdk.transport import Transport
 from muster.errors import FolderConflict, MusterError
+from muster.wire.base import suggestion
 from muster.wire.jobs import Artifact, ArtifactPage, Checkpoint, CheckpointList, JobInfo, RetriedJob
 from muster.wire.kinds.predict import SHARD_NAME
 from muster.wire.redaction import redact
@@ -96,9 +97,35 @@ class Job(JobView[R]):
         job.dependents = [Job(self._transport, info) for info in others]
         return job
 
-    def delete(self) -> None:
-        """Remove this ended job with its logs and artifacts."""
-        self._transport.call("DELETE", self._path)
+    def update(self, **changes: Unpack[JobChangeOptions]) -> Self:
+        """Replace the job's `name`, `labels`, `pinned` or `shared_with`."""
+        return self._update("PATCH", self._path, json=changes)
+
+    def pin(self) -> Self:
+        """Keep the job from retention, and from deleting by filters."""
+        return self.update(pinned=True)
+
+    def unpin(self) -> Self:
+        return self.update(pinned=False)
+
+    def share(self, *owners: str) -> Self:
+        """Let these owners too read the job and use its outputs. `"*"` stands for all."""
+        return self.update(shared_with=[*self.refresh().shared_with, *owners])
+
+    def unshare(self, *owners: str) -> Self:
+        """Take the job from these owners, or without any from all."""
+        readers = self.refresh().shared_with
+        if owners and "*" in readers and "*" not in owners:
+            raise MusterError(f"Job {self.id} is shared with everybody; unshare it from all, and then name its readers")
+        if unknown := set(owners) - set(readers):
+            raise MusterError(f"Job {self.id} is not shared with {min(unknown)!r}{suggestion(min(unknown), readers)}")
+        return self.update(shared_with=[each for each in readers if owners and each not in owners])
+
+    def delete(self, *, dry_run: bool = False) -> None:
+        """Remove this ended job with its logs and artifacts. A dry run only raises if that would be refused."""
+        if dry_run:
+            self._transport.call("GET", "/v1/usage")  # An older service refuses this, and would not know `dry_run`.
+        self._transport.call("DELETE", self._path, params={"dry_run": True} if dry_run else None)
 
     def logs(self, *, rank: int | None = None) -> str:
         """Return what the ranks have printed so far. Each line starts with its rank."""

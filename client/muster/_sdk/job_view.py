@@ -66,6 +66,26 @@ class JobView(Generic[R]):
         return self.info.attempt
 
     @property
+    def preemptions(self) -> int:
+        return self.info.preemptions
+
+    @property
+    def pinned(self) -> bool:
+        return self.info.pinned
+
+    @property
+    def shared_with(self) -> list[str]:
+        return self.info.shared_with
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.info.stored_bytes
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return self.info.expires_at
+
+    @property
     def waiting_reason(self) -> str | None:
         return self.info.waiting_reason
 

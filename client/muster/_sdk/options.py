@@ -19,6 +19,7 @@ Texts = list[str] | tuple[str, ...]  # a Sequence[str] would let one bare text t
 
 class ResourceOptions(TypedDict, total=False):
     workers: int | None
+    min_workers: int | None
     cpus_per_worker: float | None
     gpus_per_worker: int | None
     memory_gb_per_worker: float | None
@@ -29,6 +30,7 @@ class JobOptions(ResourceOptions, total=False):
     name: str | None
     labels: Mapping[str, str] | None
     priority: int | None
+    preemptible: bool | None
     after: str | JobView[Any] | Sequence[str | JobView[Any]] | None
     timeout_s: float | None
     stall_timeout_s: float | None
@@ -36,6 +38,22 @@ class JobOptions(ResourceOptions, total=False):
     grace_s: float | None
     notify: Mapping[str, str] | None
     resources: Fields | None
+
+
+class JobChangeOptions(TypedDict, total=False):
+    name: str | None
+    labels: Mapping[str, str]
+    pinned: bool
+    shared_with: Texts
+
+
+class JobFilters(TypedDict, total=False):
+    state: str | None
+    kind: str | None
+    label: str | Sequence[str] | Mapping[str, str]
+    owner: str | None
+    q: str | None
+    parent: str | JobView[Any] | None
 
 
 class _ModelOptions(JobOptions, total=False):
@@ -145,7 +163,7 @@ class PredictOptions(_TaskOptions, total=False):
 
 
 class SweepOptions(JobOptions, total=False):
-    """Its labels, priority and resources go to its jobs too."""
+    """Its labels, priority, `preemptible` and resources go to its jobs too."""
 
 
 class GateOptions(JobOptions, total=False):

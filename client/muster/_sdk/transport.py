@@ -115,9 +115,9 @@ class Transport:
                 may_be_done |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 time.sleep(retry_policy.after_error(error))
 
-    def pages(self, path: str, page_type: type[P], **query: Any) -> Iterator[P]:
+    def pages(self, path: str, page_type: type[P], method: str = "GET", /, **query: Any) -> Iterator[P]:
         while True:
-            page = page_type.model_validate_json(self.call("GET", path, params=query).content)
+            page = page_type.model_validate_json(self.call(method, path, params=query).content)
             yield page
             if page.next_cursor is None:
                 return

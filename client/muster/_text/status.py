@@ -9,7 +9,25 @@ from muster.wire.notify import Notification
 def status_of(job: JobInfo) -> str:
     if job.waiting_reason:
         return f"{job.state}: {job.waiting_reason}"
-    return f"{job.state}, attempt {job.attempt}" if job.attempt > 1 else job.state
+    return f"{job.state}, {attempt_text(job)}" if job.attempt > 1 else job.state
+
+
+def attempt_text(job: JobInfo) -> str:
+    times = {1: "once", 2: "twice"}.get(job.preemptions, f"{job.preemptions} times")
+    return f"attempt {job.attempt}" + f", preempted {times}" * bool(job.preemptions)
+
+
+def resources_text(job: JobInfo) -> str:
+    return str(job.resources) + f", now {len(job.ranks)}" * bool(job.resources.min_workers and job.ranks)
+
+
+def readers_text(job: JobInfo) -> str:
+    return "everybody" if "*" in job.shared_with else ", ".join(job.shared_with)
+
+
+def hours_text(seconds: float) -> str:
+    hours = seconds / 3600
+    return f"{hours:,.1f}" if hours >= 1 else "<0.001" if 0 < hours < 0.001 else f"{hours:.3f}" if hours else "0"
 
 
 def seconds_run(job: JobInfo) -> float | None:

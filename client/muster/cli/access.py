@@ -12,7 +12,7 @@ from muster.cli.lazy import display
 from muster.cli.options import AsJson, JobId
 
 token = Typer(help="Create, list and revoke tokens. Needs the admin scope.", no_args_is_help=True)
-caps = Typer(help="Cap what an owner may use. Needs the admin scope.", no_args_is_help=True)
+caps = Typer(help="Set an owner's caps and fair share. Needs the admin scope.", no_args_is_help=True)
 
 Owner = Annotated[str, Argument(help="A person or a team, in lower case.")]
 
@@ -70,17 +70,22 @@ def set_caps(
     owner: Owner,
     cpus: Annotated[str | None, _cap_option("Over all the owner's running jobs.")] = None,
     gpus: Annotated[str | None, _cap_option("Over all the owner's running jobs.")] = None,
+    memory_gb: Annotated[str | None, _cap_option("That the owner's running jobs reserve.")] = None,
     queued_jobs: Annotated[str | None, _cap_option("That may wait at once.")] = None,
+    weight: Annotated[str | None, _cap_option("The owner's share of a busy cluster. [default: 1]")] = None,
+    max_priority: Annotated[str | None, _cap_option("The most that counts against other owners. [default: 0]")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the caps that are named, and keep the owner's others. The value none lifts a cap.
+    """Change the caps that are named, and keep the owner's others. The value none restores the default.
 
     \b
     Examples:
       muster caps set vision --gpus 8 --queued-jobs 500
+      muster caps set vision --weight 2 --max-priority 10
       muster caps set vision --gpus none
     """
-    given = {"cpus": cpus, "gpus": gpus, "queued_jobs": queued_jobs}
+    given = {"cpus": cpus, "gpus": gpus, "memory_gb": memory_gb, "queued_jobs": queued_jobs}
+    given |= {"weight": weight, "max_priority": max_priority}
     named: dict[str, Any] = {name: _cap(text) for name, text in given.items() if text is not None}
     if not named:
         raise BadParameter(f"name a cap, as in --gpus 8; to lift all: muster caps clear {owner}")

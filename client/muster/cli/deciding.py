@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 import muster
 from muster.cli.lazy import display
-from muster.cli.options import AsJson, CommandOptions, Detach, Labels, Name, Owner, Parent, Save, Search
+from muster.cli.options import AsJson, CommandOptions, Detach, Labels, Name, Owner, Parent, Save, Search, Shared
 
 Markdown = Annotated[bool, Option("--markdown", help="Print tables for a pull request.")]
 Margin = Annotated[float, Option(min=0, help="How much worse the second may be, in the metric's own units.")]
@@ -88,6 +88,7 @@ def leaderboard(
     search: Search = None,
     parent: Parent = None,
     owner: Owner = None,
+    shared: Shared = False,
     limit: Annotated[int, Option(min=1, help="Rows of each table.")] = 20,
     tables: Annotated[int, Option(min=1, help="Tables to show, newest first.")] = 10,
     markdown: Markdown = False,
@@ -103,7 +104,7 @@ def leaderboard(
 
     _check_one_form(markdown, as_json)
     found = muster.Client().leaderboard(
-        metric, label=labels or (), q=search, parent=parent, owner=owner, limit=limit, tables=tables
+        metric, label=labels or (), q=search, parent=parent, owner=owner, shared=shared, limit=limit, tables=tables
     )
     if as_json:
         display.print_json({"tables": found})

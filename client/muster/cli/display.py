@@ -4,23 +4,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
+from pydantic import ByteSize
 from pydantic_core import to_json
 
 from muster._text.rounding import readable, with_range
-from muster._text.status import amount_and_speed, amount_done, notification_text, seconds_run, status_of
+from muster._text.status import (
+    amount_and_speed,
+    amount_done,
+    hours_text,
+    notification_text,
+    readers_text,
+    resources_text,
+    seconds_run,
+    status_of,
+)
 from muster._text.summary import outcome_of, subject_of
 from muster._text.table import text_table
 from muster.cli import rankings
 from muster.cli.tables import harmless, print_table
-from muster.wire.access import Caps, Identity, TokenInfo
+from muster.wire.access import ADMIN, Caps, Identity, TokenInfo
 from muster.wire.cluster import ClusterInfo
-from muster.wire.jobs import Checkpoint, JobInfo
+from muster.wire.jobs import Checkpoint, Deletion, JobInfo
 from muster.wire.kinds.evaluate import EvaluateResult
 from muster.wire.kinds.gate import GateResult
 from muster.wire.kinds.sweep import SweepResult
 from muster.wire.metrics import main_metric
 from muster.wire.tasks import BUILT_IN_TASKS
 from muster.wire.uploads import UploadInfo
+from muster.wire.usage import Usage
 
 _LONGEST_NAME = 60
 
@@ -36,11 +47,14 @@ def print_job(job: JobInfo, page_url: str | None) -> None:
         "owner": job.owner,
         "state": status_of(job),
         "progress": "" if job.result else amount_and_speed(job),
-        "resources": str(job.resources),
+        "resources": resources_text(job),
+        "priority": str(job.priority or ""),
         "labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "retry of": job.retry_of,
         "sweep": job.parent,
         "webhook": job.notification and notification_text(job.notification),
+        "shared with": readers_text(job),
+        "kept": "pinned" if job.pinned else job.expires_at and f"until {_minute(job.expires_at)}",
         "ran for": _run_time(job),
         "page": page_url,
         "dashboard": page_url and job.dashboard_url,
@@ -121,6 +135,41 @@ def print_cluster(cluster: ClusterInfo) -> None:
             )
     for gang in cluster.warm_gangs:
         print(f"warm: {gang.resources}, idle for {gang.idle_s:.0f} s")
+    _print_queue(cluster)
+
+
+def _print_queue(cluster: ClusterInfo) -> None:
+    held = [(each.owner, each.used, each.queued_jobs, f"{each.weight:g}") for each in cluster.owners]
+    others, queued = cluster.of_others()
+    held += [("(others)", others, queued, "")] * bool(others.cpus or queued)
+    if held:
+        rows = [(who, f"{used.cpus:g}", f"{used.gpus:g}", f"{count:,}", weight) for who, used, count, weight in held]
+        print()
+        print_table([("OWNER", "CPUS", "GPUS", "QUEUED", "WEIGHT"), *rows], "<>>>>")
+    if cluster.waiting:
+        print()
+        print_table(
+            [("JOB", "OWNER", "WAITS"), *((job.id, job.owner, job.waiting_reason or "") for job in cluster.waiting)]
+        )
+
+
+def print_usage(usage: Usage) -> None:
+    rows = [
+        (each.owner, hours_text(each.gpu_s), hours_text(each.cpu_s), _size(each.stored_bytes)) for each in usage.owners
+    ]
+    print_table([("OWNER", "GPU HOURS", "CPU HOURS", "STORED"), *rows], "<>>>")
+
+
+def print_readers(job: JobInfo) -> None:
+    print(f"{job.id} is shared with {readers_text(job) or 'nobody'}")
+
+
+def print_deletion(done: Deletion, *, dry_run: bool) -> None:
+    if done.deleted:
+        rows = [(job.id, job.kind, _size(job.stored_bytes), _clipped(job.name or "")) for job in done.deleted]
+        print_table([("ID", "KIND", "STORED", "NAME"), *rows], "<<>")
+    count, size = len(done.deleted), _size(sum(job.stored_bytes for job in done.deleted))
+    print(f"{'Would delete' if dry_run else 'Deleted'} {count:,} job{'s' * (count != 1)}, with {size}")
 
 
 def print_tokens(tokens: Sequence[TokenInfo]) -> None:
@@ -140,10 +189,18 @@ def print_tokens(tokens: Sequence[TokenInfo]) -> None:
 
 def print_caps(caps: Sequence[Caps]) -> None:
     rows = [
-        (each.owner, *("any" if cap is None else readable(cap) for cap in (each.cpus, each.gpus, each.queued_jobs)))
+        (
+            each.owner,
+            *(
+                "any" if cap is None else readable(cap)
+                for cap in (each.cpus, each.gpus, each.memory_gb, each.queued_jobs)
+            ),
+            f"{each.weight or 1:g}",
+            "any" if each.owner == ADMIN and each.max_priority is None else str(each.max_priority or 0),
+        )
         for each in caps
     ]
-    print_table([("OWNER", "CPUS", "GPUS", "QUEUED JOBS"), *rows])
+    print_table([("OWNER", "CPUS", "GPUS", "MEMORY GB", "QUEUED JOBS", "WEIGHT", "MAX PRIORITY"), *rows])
 
 
 def print_identity(identity: Identity) -> None:
@@ -167,6 +224,10 @@ def print_uploads(uploads: Sequence[UploadInfo]) -> None:
 def print_checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     rows = [(each.name, f"{each.size:,}", str(each.attempt or "earlier job")) for each in checkpoints]
     print_table([("NAME", "BYTES", "ATTEMPT"), *rows], "<>")
+
+
+def _size(size: int) -> str:
+    return ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
 def _clipped(text: str) -> str:

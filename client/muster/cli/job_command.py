@@ -15,10 +15,13 @@ from muster.cli.options import (
     Gpus,
     Labels,
     Local,
+    MinWorkers,
     Name,
     Notify,
     NotifySecret,
     Over,
+    Preemptible,
+    Priority,
     RankBy,
     Save,
     Settings,
@@ -40,8 +43,11 @@ def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
 
     def command(
         workers: Workers = None,
+        min_workers: MinWorkers = None,
         cpus_per_worker: Cpus = None,
         gpus_per_worker: Gpus = None,
+        priority: Priority = None,
+        preemptible: Preemptible = None,
         name: Name = None,
         labels: Labels = None,
         settings: Settings = None,
@@ -66,6 +72,7 @@ def job_command(declared: Callable[..., Keywords]) -> Callable[..., None]:
             raise BadParameter("--notify needs --notify-secret, or MUSTER_NOTIFY_SECRET")
         keywords = options | declared(**options) | {"name": name, "labels": pairs(labels)}
         keywords |= {"workers": workers, "cpus_per_worker": cpus_per_worker, "gpus_per_worker": gpus_per_worker}
+        keywords |= {"min_workers": min_workers, "priority": priority, "preemptible": preemptible}
         keywords["notify"] = notify and {"url": notify, "secret": notify_secret}
         for field, value in json_pairs(settings).items():
             try:

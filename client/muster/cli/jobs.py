@@ -9,18 +9,17 @@ from typer import Argument, Exit, Option
 
 import muster
 from muster.cli.lazy import display
-from muster.cli.options import INTERRUPTED, AsJson, JobId, JobIds, Labels, Owner, Parent, Search, one_of
-
-_STATES = ("queued", "starting", "running", "succeeded", "failed", "cancelled")
+from muster.cli.options import INTERRUPTED, AsJson, JobId, JobIds, Kind, Labels, Owner, Parent, Search, Shared, State
 
 
 def jobs(
-    state: Annotated[str | None, Option(help=f"One of {', '.join(_STATES)}.", autocompletion=one_of(*_STATES))] = None,
-    kind: Annotated[str | None, Option(help="Such as evaluate.")] = None,
+    state: State = None,
+    kind: Kind = None,
     labels: Labels = None,
     search: Search = None,
     parent: Parent = None,
     owner: Owner = None,
+    shared: Shared = False,
     limit: Annotated[int, Option(min=1, help="Jobs to list.")] = 20,
     as_json: AsJson = False,
 ) -> None:
@@ -32,7 +31,7 @@ def jobs(
       muster jobs --search resnet50
     """
     found = muster.Client().jobs(
-        state=state, kind=kind, label=labels or (), q=search, parent=parent, owner=owner, limit=limit
+        state=state, kind=kind, label=labels or (), q=search, parent=parent, owner=owner, shared=shared, limit=limit
     )
     (display.print_json if as_json else display.print_jobs)([job.info for job in found])
 
@@ -126,15 +125,3 @@ def checkpoints(
         display.print_json(saved)
     else:
         print(*saved, sep="\n")
-
-
-def delete(job_ids: JobIds) -> None:
-    """Remove ended jobs, with their logs and artifacts."""
-    for job in list(map(muster.Client().job, job_ids)):
-        job.delete()
-        print(f"{job.id} deleted")
-
-
-def cluster(as_json: AsJson = False) -> None:
-    """Show the nodes, what is free, the queue and the warm gangs."""
-    (display.print_json if as_json else display.print_cluster)(muster.Client().cluster())

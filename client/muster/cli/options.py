@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from typer import Argument, BadParameter, Option
 
 import muster
+
+_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 class CommandOptions(NamedTuple):
@@ -34,12 +37,21 @@ def _recent_jobs(incomplete: str) -> list[tuple[str, str]]:
 
 JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.", autocompletion=_recent_jobs)]
 JobIds = Annotated[list[str], Argument(metavar="JOB...", help="The jobs' ids.", autocompletion=_recent_jobs)]
+AnyJobIds = Annotated[
+    list[str] | None, Argument(metavar="[JOB]...", help="The jobs' ids.", autocompletion=_recent_jobs)
+]
 Local = Annotated[bool, Option("--local", help="Run it here, with no server, and save its artifacts.")]
 Save = Annotated[Path | None, Option(metavar="FOLDER", help="Save its artifacts there. [default with --local: ./JOB]")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, Option("--detach", "-d", help="Print the job's id and do not wait.")]
 
 Workers = Annotated[int | None, Option("--workers", "-n", help="Ranks in the gang.")]
+MinWorkers = Annotated[int | None, Option(help="Start on as few as this, and grow to --workers as room comes.")]
+Priority = Annotated[int | None, Option(help="Higher goes first, and may preempt lower. [default: 0]")]
+Preemptible = Annotated[
+    bool | None,
+    Option(help="Let a higher priority take its room. [default: yes, except for run and netcheck]", show_default=False),
+]
 Cpus = Annotated[float | None, Option(help="CPUs for each rank.")]
 Gpus = Annotated[int | None, Option(help="GPUs for each rank.")]
 Name = Annotated[str | None, Option(help="A name to know the job by.")]
@@ -49,7 +61,7 @@ Settings = Annotated[
     Option(
         "--set",
         metavar="FIELD=VALUE",
-        help="Any other param, job field or resource, such as priority=5, 'ops=[all_reduce]' or columns.input=text.",
+        help="Any other param, job field or resource, such as timeout_s=60, 'ops=[all_reduce]' or columns.input=text.",
     ),
 ]
 
@@ -64,6 +76,10 @@ Over = Annotated[
 ]
 RankBy = Annotated[str | None, Option(metavar="METRIC", help="What ranks a sweep's jobs. [default: the main metric]")]
 
+_STATES = ("queued", "starting", "running", "succeeded", "failed", "cancelled")
+State = Annotated[str | None, Option(help=f"One of {', '.join(_STATES)}.", autocompletion=one_of(*_STATES))]
+Kind = Annotated[str | None, Option(help="Such as evaluate.")]
+Shared = Annotated[bool, Option("--shared", help="Also the jobs that other owners share with you.")]
 Search = Annotated[str | None, Option("--search", "-q", help="A text in the name, model, data or entrypoint.")]
 Parent = Annotated[str | None, Option(metavar="SWEEP", help="Only this sweep's jobs.", autocompletion=_recent_jobs)]
 Owner = Annotated[str | None, Option(help="For an admin, who sees everybody's.")]
@@ -98,6 +114,12 @@ def pairs(items: list[str] | None) -> dict[str, str]:
         if "=" not in item:
             raise BadParameter(f"write {item!r} as NAME=VALUE")
     return dict(item.split("=", 1) for item in items or [])
+
+
+def duration_s(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])|0", text.strip())):
+        raise BadParameter(f"write {text!r} with its unit, like 90s, 15m, 12h, 30d or 2w")
+    return float(found[1]) * _UNITS_S[found[2]] if found[1] else 0
 
 
 def json_pairs(items: list[str] | None) -> dict[str, Any]:

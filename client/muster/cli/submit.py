@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import muster
-from muster.cli.options import AsJson, CommandOptions, Cpus, Detach, Gpus, JobId, Local, Over, Save, Workers
+from muster.cli.options import AsJson, CommandOptions, Cpus, Detach, Gpus, JobId, Local, MinWorkers, Over, Save, Workers
 
 
 def submit(
@@ -82,6 +82,7 @@ def sweep(
 def retry(
     job_id: JobId,
     workers: Workers = None,
+    min_workers: MinWorkers = None,
     cpus_per_worker: Cpus = None,
     gpus_per_worker: Gpus = None,
     memory_gb_per_worker: Annotated[float | None, Option(help="Memory for each rank.")] = None,
@@ -108,6 +109,7 @@ def retry(
         new = old.retry(
             dependents=dependents,
             workers=workers,
+            min_workers=min_workers,
             cpus_per_worker=cpus_per_worker,
             gpus_per_worker=gpus_per_worker,
             memory_gb_per_worker=memory_gb_per_worker,

@@ -67,19 +67,30 @@ class SignInLink(Reply):
 
 
 class CapsRequest(Request):
-    """An owner's caps, where null means none. What is left out stays with `PATCH`, and is lifted with `PUT`."""
+    """An owner's caps, where null means the default. What is left out stays with `PATCH`, and is lifted with `PUT`."""
 
     cpus: float | None = Field(None, ge=0, le=10**9)
     gpus: int | None = Field(None, ge=0, le=10**9)
+    memory_gb: float | None = Field(None, ge=0, le=10**9)
+    """Of what the owner's running jobs reserve with `memory_gb_per_worker`."""
     queued_jobs: int | None = Field(None, ge=0, le=10**9)
+    weight: float | None = Field(None, ge=0.001, le=10**6)
+    """The owner's fair share of a busy cluster, relative to other owners' weights. It is 1 by default."""
+    max_priority: int | None = Field(None, ge=-(10**9), le=10**9)
+    """The most that a priority counts against other owners' jobs. By default that is 0, and any for an admin."""
 
 
 class Caps(Reply):
     owner: str
     cpus: float | None = None
-    """Over all the owner's running jobs, as is `gpus`."""
+    """Over all the owner's running jobs, as are `gpus` and `memory_gb`."""
     gpus: int | None = None
+    memory_gb: float | None = None
     queued_jobs: int | None = None
+    weight: float | None = None
+    """Null means 1."""
+    max_priority: int | None = None
+    """Null means 0, and for an admin's jobs no limit."""
 
 
 class CapsPage(Reply):

@@ -32,6 +32,21 @@ class WarmGang(Reply):
     idle_s: float
 
 
+class OwnerShare(Reply):
+    owner: str
+    weight: float
+    used: Capacity
+    queued_jobs: int
+
+
+class WaitingJob(Reply):
+    id: str
+    name: str | None
+    owner: str
+    resources: Resources
+    waiting_reason: str | None
+
+
 class ClusterInfo(Reply):
     nodes: list[NodeInfo]
     total: Capacity
@@ -44,3 +59,13 @@ class ClusterInfo(Reply):
     warm_gangs: list[WarmGang]
     outages: list[str] = []
     """What jobs wait for at present: the store, or a database that takes no writes."""
+    owners: list[OwnerShare] = []
+    """Those with running or queued jobs. Only an admin sees other owners."""
+    waiting: list[WaitingJob] = []
+    """The first of those owners' jobs that wait for room or for their turn, by priority and then age."""
+
+    def of_others(self) -> tuple[Capacity, int]:
+        """Return what is held, and how many jobs are queued, by all that `owners` does not list."""
+        left = {name: whole - sum(getattr(each.used, name) for each in self.owners) for name, whole in self.used}
+        queued = self.queue_length - sum(each.queued_jobs for each in self.owners)
+        return Capacity(**{name: max(round(amount, 3), 0) for name, amount in left.items()}), queued

@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from muster.wire.base import Page, Reply
+from muster.wire.base import Page, Reply, added_field
 from muster.wire.notify import Notification
 
 DEFAULT_GRACE_S = 10
@@ -52,13 +52,18 @@ class JobError(Reply):
 
 
 class Resources(Reply, frozen=True):
-    """The shape of a gang."""
+    """The shape of a gang. With `min_workers`, it is that of an elastic job's largest gang."""
 
     workers: int
     cpus_per_worker: float
     gpus_per_worker: int
     memory_gb_per_worker: float | None = None
     accelerator_type: str | None = None
+    min_workers: int | None = added_field(None)
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.min_workers or self.workers
 
     def __str__(self) -> str:
         if not self.workers:
@@ -68,7 +73,7 @@ class Resources(Reply, frozen=True):
             parts.append(" ".join(filter(None, [str(self.gpus_per_worker), self.accelerator_type, "GPU"])))
         if self.memory_gb_per_worker:
             parts.append(f"{self.memory_gb_per_worker:g} GB of memory")
-        return f"{self.workers} x ({', '.join(parts)})"
+        return f"{f'{self.min_workers} to ' if self.min_workers else ''}{self.workers} x ({', '.join(parts)})"
 
 
 NO_GANG = Resources(workers=0, cpus_per_worker=0, gpus_per_worker=0)
@@ -113,11 +118,14 @@ class JobInfo(Reply):
     stall_timeout_s: float
     max_attempts: int
     grace_s: float = DEFAULT_GRACE_S
+    preemptible: bool = False
     retry_of: str | None
     parent: str | None = None
     """The sweep that made it."""
     state: State
     attempt: int
+    preemptions: int = 0
+    """How often a job of higher priority has sent it back to the queue."""
     waiting_reason: str | None
     progress: Progress
     ranks: list[RankInfo]
@@ -129,9 +137,16 @@ class JobInfo(Reply):
     error: JobError | None
     notification: Notification | None = None
     """Of a job with `notify`."""
+    shared_with: list[str] = []
+    """The other owners who may read it and name it in `job://`. `*` stands for all."""
+    pinned: bool = False
+    stored_bytes: int = 0
+    """Of its artifacts and checkpoints."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    expires_at: datetime | None = None
+    """From when retention may remove it."""
 
 
 class RetriedJob(JobInfo):
@@ -141,6 +156,21 @@ class RetriedJob(JobInfo):
 
 class JobPage(Page):
     jobs: list[JobInfo]
+
+
+class DeletedJob(Reply):
+    id: str
+    kind: str
+    name: str | None
+    stored_bytes: int
+
+
+class Deletion(Page):
+    """What deleting by filters did, or in a dry run would do."""
+
+    deleted: list[DeletedJob]
+    kept: dict[str, str]
+    """The matching jobs that stay, each with the reason."""
 
 
 class Artifact(Reply):

@@ -7,6 +7,8 @@ PIECE_BYTES = 4 * 2**20
 """In which larger files move. Uploads are stored in pieces of this size."""
 NESTING = 32
 PIPELINE_JOBS = 1000
+READERS = 100
+"""In a job's `shared_with`."""
 INLINE_URLS = 100_000
 SHARD_ROWS = 100_000
 PLAIN_FILES = 200_000

@@ -9,6 +9,7 @@ from pydantic import Field, SerializeAsAny, ValidationError
 
 from muster.errors import BadRequest
 from muster.wire import limits
+from muster.wire.access import OWNER_PATTERN
 from muster.wire.base import Line, Params, Request, added_field, suggestion
 from muster.wire.fields import field_at
 from muster.wire.jobs import DEFAULT_GRACE_S
@@ -25,12 +26,16 @@ TOO_DEEP = f"is nested more than {limits.NESTING} deep"
 _JOB_URI = re.compile(r"^((?:hf:|exported:)?(?i:job)://)([^/]+)")
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Labels = Annotated[dict[Annotated[str, Field(pattern=r"^[\w./-]{1,63}$")], Line], Field(max_length=64)]
+Reader = Annotated[str, Field(pattern=rf"^\*$|{OWNER_PATTERN}")]
 
 
 class ResourceRequest(Request):
     """What a job asks for. The service fills in whatever is left out."""
 
     workers: int | None = Field(None, ge=1, le=limits.WORKERS)
+    min_workers: int | None = added_field(None, ge=1, le=limits.WORKERS)
+    """Makes the job elastic: it may run on any number from this to `workers`, and change between them."""
     cpus_per_worker: float | None = Field(None, ge=0.01, le=4096)
     gpus_per_worker: int | None = Field(None, ge=0, le=4096)
     memory_gb_per_worker: float | None = Field(None, ge=0.001, le=10**5)
@@ -43,9 +48,11 @@ class JobRequest(Request, Generic[P]):
     params: SerializeAsAny[P]
     name: Line | None = None
     resources: ResourceRequest | None = None
-    labels: dict[Annotated[str, Field(pattern=r"^[\w./-]{1,63}$")], Line] = Field({}, max_length=64)
+    labels: Labels = Field({})
     priority: int = Field(0, ge=-(10**9), le=10**9)
-    """Higher goes first."""
+    """Higher goes first. Against other owners' jobs it counts as at most the owner's `max_priority`."""
+    preemptible: bool | None = added_field(None)
+    """Whether a job of higher priority may take its room. By default it may, except for `run` and `netcheck`."""
     after: list[Line] = Field([], max_length=1000)
     """Ids of jobs that must succeed first."""
     timeout_s: Seconds | None = None
@@ -82,6 +89,17 @@ class RetryRequest(Request):
     """Replaces the fields that it names; the rest stay as they were."""
     dependents: bool = False
     """Also retry the jobs that failed or were cancelled while they waited for this one, and those after them."""
+
+
+class JobChanges(Request):
+    """Each field that is given replaces the job's, and the others stay."""
+
+    name: Line | None = None
+    labels: Labels = Field({})
+    pinned: bool = False
+    """Whether retention, and deleting by filters, spare it."""
+    shared_with: list[Reader] = Field([], max_length=limits.READERS)
+    """The owners who may read it and name it in `job://`, or `["*"]` for all. A sweep's jobs get the same."""
 
 
 REQUEST_TYPES: dict[str, type[JobRequest[Any]]] = {

@@ -35,6 +35,8 @@ class KindSpec:
     """A controller works inside the service, and holds no CPUs."""
     runs_a_program: bool = False
     """Whether each rank starts a user's program, which saves files as it goes and gets `grace_s` when it is stopped."""
+    preemptible: bool = True
+    """The default of a job's field. It is false where a stop would lose work."""
 
 
 class Capability(Enum):

@@ -74,13 +74,13 @@ async def list_caps(backend: BackendDep) -> CapsPage:
     return CapsPage(caps=await backend.database.read(caps.list_all))
 
 
-@for_admins.put("/caps/{owner}", openapi_extra=openapi.json_body(CapsRequest))
+@for_admins.put("/caps/{owner}", openapi_extra=openapi.CAPS_BODY)
 async def set_caps(owner: OwnerPath, http: Request, backend: BackendDep) -> Caps:
     """Replace all of the owner's caps. Jobs that already run are left alone."""
     return await _put_caps(backend, owner, parse(CapsRequest, await bodies.json_of(http)).model_dump())
 
 
-@for_admins.patch("/caps/{owner}", openapi_extra=openapi.json_body(CapsRequest))
+@for_admins.patch("/caps/{owner}", openapi_extra=openapi.CAPS_BODY)
 async def change_caps(owner: OwnerPath, http: Request, backend: BackendDep) -> Caps:
     """Change the caps that the body names, and keep the others. Null removes a cap."""
     named = parse(CapsRequest, await bodies.json_of(http)).model_dump(exclude_unset=True)

@@ -12,7 +12,7 @@ from starlette.types import Scope as Connection
 from muster.wire.access import ADMIN, OWNER_PATTERN, Scope
 from muster_service.api.backend import NO_NUL, Backend, BackendDep
 from muster_service.api.problems import reply_to
-from muster_service.store import records, tokens
+from muster_service.store import shares, tokens
 from muster_service.store.database import DatabaseUnavailable
 
 
@@ -31,6 +31,11 @@ class Caller:
         if scope not in self.scopes and not self.is_admin:
             has = ", ".join(each for each in Scope if each in self.scopes)
             raise HTTPException(403, f"{what} needs the `{scope}` scope, and this token has only: {has}")
+
+    @property
+    def reader(self) -> str | None:
+        """The owner whose view of jobs the caller has, or None for an admin, who sees all."""
+        return None if self.is_admin else self.owner
 
     def owner_filter(self, owner: str | None) -> str | None:
         """Return the owner to filter by, given the one that the request names. None means every owner."""
@@ -105,20 +110,33 @@ async def admin_only(caller: CurrentCaller) -> None:
     caller.require(Scope.ADMIN, "This request")
 
 
-async def own_job(
-    job_id: Annotated[str, Path(alias="id", pattern=NO_NUL)], caller: CurrentCaller, backend: BackendDep
-) -> str:
+async def readable_job(job_id: str, caller: Caller, backend: Backend) -> str:
     if not caller.is_admin:
-        await backend.database.read(records.check_owner, job_id, caller.owner)
+        await backend.database.read(shares.owner_of, job_id, caller.owner)
+    return job_id
+
+
+async def _job(
+    job_id: Annotated[str, Path(alias="id", pattern=NO_NUL)],
+    request: Request,
+    caller: CurrentCaller,
+    backend: BackendDep,
+) -> str:
+    """Let those with whom a job is shared make a GET, and nothing else."""
+    if caller.is_admin:
+        return job_id
+    owner = await backend.database.read(shares.owner_of, job_id, caller.owner)
+    if owner != caller.owner and request.method != "GET":
+        raise HTTPException(403, f"Job {job_id} is shared with you for reading. Only {owner} may change or retry it")
     return job_id
 
 
 async def _other_job(other: Annotated[str, Path(pattern=NO_NUL)], caller: CurrentCaller, backend: BackendDep) -> str:
-    return await own_job(other, caller, backend)
+    return await readable_job(other, caller, backend)
 
 
 OtherJobId = Annotated[str, Depends(_other_job)]
-JobId = Annotated[str, Depends(own_job)]
-"""A job's id from the path, after a check that the caller may see the job. Every route takes the id this way."""
+JobId = Annotated[str, Depends(_job)]
+"""A job's id from the path, after a check that the caller may do this to the job. Every route takes the id this way."""
 
 OwnerQuery = Annotated[str | None, Query(pattern=OWNER_PATTERN, description="Only an admin may name another owner.")]

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from muster_service.api.auth import JobId
 from muster_service.api.backend import BackendDep
+from muster_service.api.jobs import job_with_place
 from muster_service.store import records
 from muster_service.store.database import DatabaseUnavailable
 from muster_service.store.errors import NoSuchJob
@@ -52,7 +53,7 @@ async def get_events(
             with suppress(DatabaseUnavailable):
                 new_state, new_progress = await backend.database.read(records.state_and_progress, job_id)
                 if new_state != state:
-                    job = await backend.database.read(records.get, job_id)
+                    job = await job_with_place(job_id, backend)
                     yield _event("state", job)
                     if job.state.ended:
                         return

@@ -1,30 +1,25 @@
-"""The routes that read, cancel and delete jobs."""
+"""The routes that read, change and cancel jobs."""
 
 import asyncio
 import logging
 from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 
-from muster.wire.base import suggestion
 from muster.wire.jobs import JobInfo, JobPage, State
-from muster.wire.kinds import KINDS
-from muster.wire.requests import refusal
+from muster.wire.requests import JobChanges, parse
+from muster_service.api import bodies, openapi
 from muster_service.api.auth import JobId
-from muster_service.api.backend import BackendDep
-from muster_service.api.filters import Cursor, FiltersDep
-from muster_service.store import deletions, endings, records
+from muster_service.api.backend import Backend, BackendDep
+from muster_service.api.filters import Cursor, FiltersDep, known_kind
+from muster_service.store import changes, endings, queue, records
+from muster_service.store.submissions import IN_LINE
 from muster_workers.base import logs
-from muster_workers.base.failures import StorageFailed
-from muster_workers.base.iterators import mapped
-from muster_workers.storage import layout
 
 router = APIRouter()
 
 _log = logging.getLogger(__name__)
-
-_DELETING_THREADS = 8
 
 
 @router.get("/jobs")
@@ -37,9 +32,7 @@ async def list_jobs(
     cursor: Cursor = None,
 ) -> JobPage:
     """List jobs, newest first. Pass a page's `next_cursor` as `cursor` to get the next page."""
-    if kind is not None and kind not in KINDS:
-        raise refusal("kind", f"unknown kind {kind!r:.80}{suggestion(kind, KINDS)}")
-    after = int(cursor) if cursor else None
+    after, kind = int(cursor) if cursor else None, known_kind(kind)
     return await backend.database.read(records.page, filters, limit=limit, state=state, kind=kind, cursor=after)
 
 
@@ -47,12 +40,24 @@ async def list_jobs(
 async def get_job(job_id: JobId, backend: BackendDep, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> JobInfo:
     """Return the job. With `wait`, the reply comes as soon as the job has ended, or after that many seconds."""
     with backend.scheduler.ending_of(job_id) as ended:
-        job = await backend.database.read(records.get, job_id)
-        if job.state.ended or not wait:
-            return job
-        with suppress(TimeoutError):
-            await asyncio.wait_for(ended.wait(), wait)
-    return await backend.database.read(records.get, job_id)
+        if wait:
+            if (job := await backend.database.read(records.get, job_id)).state.ended:
+                return job
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), wait)
+    return await job_with_place(job_id, backend)
+
+
+async def job_with_place(job_id: str, backend: Backend) -> JobInfo:
+    job = await backend.database.read(records.get, job_id)
+    is_far_back = job.waiting_reason == IN_LINE and job.resources.workers
+    return await backend.database.read(queue.with_place, job) if is_far_back else job
+
+
+@router.patch("/jobs/{id}", openapi_extra=openapi.CHANGES_BODY)
+async def change_job(job_id: JobId, http: Request, backend: BackendDep) -> JobInfo:
+    """Rename, label, pin or share the job, in any state."""
+    return await backend.database.write(changes.apply, job_id, parse(JobChanges, await bodies.json_of(http)))
 
 
 @router.post("/jobs/{id}/cancel")
@@ -63,12 +68,3 @@ async def cancel_job(job_id: JobId, backend: BackendDep) -> JobInfo:
     with logs.about(job_id=job.id, kind=job.kind, owner=job.owner):
         _log.info("Asked to cancel; it is now %s", job.state)
     return job
-
-
-@router.delete("/jobs/{id}", status_code=204)
-async def delete_job(job_id: JobId, backend: BackendDep) -> None:
-    """Remove an ended job, with its logs and artifacts. A sweep's jobs go with it."""
-    deleted = await backend.database.write(deletions.delete, job_id)
-    folders = map(layout.job_folder, deleted)
-    with suppress(StorageFailed):  # the scheduler's clean-up finishes the work
-        await asyncio.to_thread(lambda: list(mapped(backend.storage.delete_folder, folders, _DELETING_THREADS)))

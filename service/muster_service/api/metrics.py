@@ -101,8 +101,7 @@ def _history(totals: Mapping[Key, float]) -> Iterator[Metric]:
     yield counter("jobs_ended", "Jobs that have ended.", Name.ENDINGS, "state", ended)
     yield counter("jobs_failed", "Failed jobs, by error code.", Name.FAILURES, "code", ErrorCode)
     yield counter("attempts", "Attempts begun, by the gang that they got.", Name.ATTEMPTS, "gang", ["warm", "cold"])
-    causes = ["lost", "handed_back"]
-    yield counter("attempts_requeued", "Attempts that put their job back.", Name.INTERRUPTIONS, "cause", causes)
+    yield counter("attempts_requeued", "Attempts that put their job back.", Name.INTERRUPTIONS, "cause", counters.Cause)
     yield histogram("queue_wait_seconds", "From being ready to an attempt's start.", Name.WAIT)
     yield histogram("job_duration_seconds", "From a job's first start to its end.", Name.DURATION)
     for name, text, kind, field in (

@@ -12,7 +12,7 @@ from muster.wire.access import CapsRequest, TokenRequest
 from muster.wire.base import Request
 from muster.wire.kinds import KINDS
 from muster.wire.problems import Problem
-from muster.wire.requests import REQUEST_TYPES, RetryRequest
+from muster.wire.requests import REQUEST_TYPES, JobChanges, RetryRequest
 from muster.wire.specs import TaskSpec
 from muster.wire.task_params import TaskParams
 from muster.wire.tasks import installed_tasks
@@ -20,7 +20,8 @@ from muster.wire.uploads import UploadRequest
 
 _REFERENCE = "#/components/schemas/{model}"
 _WEBHOOK = {"url": "https://ci.example.com/hooks/muster", "secret": "whsec_" + "A" * 43 + "="}
-_BODIES = (CapsRequest, RetryRequest, TokenRequest, UploadRequest)
+_ON_SPARE_ROOM = {"priority": -1, "preemptible": True, "resources": {"workers": 8, "min_workers": 1}}
+_BODIES = (CapsRequest, JobChanges, RetryRequest, TokenRequest, UploadRequest)
 
 
 def _content(media_type: str, *models: str) -> dict[str, Any]:
@@ -55,7 +56,18 @@ def _with_examples(body: dict[str, Any], examples: dict[str, Any]) -> dict[str, 
 
 JOB_BODY = _with_examples(
     {"requestBody": {"required": True, **_content("application/json", *(f"{kind.title()}Job" for kind in KINDS))}},
-    _job_examples() | {"any job with a webhook": {"kind": "netcheck", "params": {}, "notify": _WEBHOOK}},
+    _job_examples()
+    | {
+        "any job with a webhook": {"kind": "netcheck", "params": {}, "notify": _WEBHOOK},
+        "any job on what is free, giving way to urgent ones": {"kind": "netcheck", "params": {}, **_ON_SPARE_ROOM},
+    },
+)
+CHANGES_BODY = _with_examples(
+    json_body(JobChanges),
+    {"share with two teams": {"shared_with": ["nlp", "vision"]}, "keep for good": {"pinned": True, "name": "baseline"}},
+)
+CAPS_BODY = _with_examples(
+    json_body(CapsRequest), {"twice the usual share": {"weight": 2, "max_priority": 10, "gpus": 16, "memory_gb": 512}}
 )
 RETRY_BODY = _with_examples(
     json_body(RetryRequest, required=False),

@@ -3,6 +3,7 @@
 import logging
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
@@ -13,8 +14,9 @@ from starlette.requests import ClientDisconnect
 from muster.errors import MusterError, RequestError, Unavailable
 from muster.wire.problems import Problem, explain
 from muster.wire.redaction import redact
+from muster_service.store import expiry
 from muster_service.store.database import DatabaseUnavailable
-from muster_service.store.errors import Absent, QueueFull, WrongState
+from muster_service.store.errors import Absent, NoSuchJob, QueueFull, WrongState
 from muster_workers.base.failures import StorageFailed
 from muster_workers.storage.base import Missing, StoreFull
 
@@ -50,6 +52,10 @@ async def reply_to(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         errors = [{**each, "loc": each["loc"][1:]} for each in error.errors()]  # drop the leading "query" or "path"
         return _response(Problem.invalid(explain(errors, None)))
+    if isinstance(error, NoSuchJob) and (caller := request.scope.get("user")):
+        with suppress(DatabaseUnavailable):
+            if why := await request.app.state.backend.database.read(expiry.why_gone, error.job_id, caller.reader):
+                return _problem_response(404, f"{error}. {why}")
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return _problem_response(status, str(error), {"Retry-After": "1"} if status in (429, 503) else None)

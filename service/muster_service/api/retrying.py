@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from muster.errors import BadRequest
 from muster.wire.jobs import RetriedJob
 from muster.wire.kinds import CONTROLLED_KINDS
-from muster.wire.requests import RetryRequest, parse, parse_job, refusal, with_jobs_replaced
+from muster.wire.requests import ResourceRequest, RetryRequest, parse, parse_job, refusal, with_jobs_replaced
 from muster_service.api import bodies, openapi
 from muster_service.api.auth import Caller, CurrentCaller, JobId
 from muster_service.api.backend import Backend, BackendDep
@@ -35,11 +35,12 @@ async def retry_job(
     Where the old job waited for one that failed or was cancelled, the new one waits for that job's newest retry.
     """
     body = await bodies.json_of(http) or {}
-    asked, database, owner = parse(RetryRequest, body), backend.database, caller.owner_filter(None)
+    asked, database, owner = parse(RetryRequest, body), backend.database, caller.reader
     await _settle_dependents(backend)
     old_jobs = await database.read(retries.jobs_to_retry, job_id, owner, dependents=asked.dependents)
     requests = list(map(_request_of, old_jobs))
-    requests[0]["resources"] |= asked.resources.model_dump(exclude_none=True) if asked.resources else {}
+    if asked.resources:
+        requests[0]["resources"] = _resized(requests[0]["resources"], asked.resources)
     parents = await in_thread(lambda: {parent for request in requests for parent in parse_job(request).parents()})
     new_ids = {retries.origin(old["id"], old["earlier_jobs"]): new_id() for old in old_jobs}
     successors = await database.read(retries.successors, parents, owner, new_ids)
@@ -68,6 +69,12 @@ def _request_of(old: dict[str, Any]) -> dict[str, Any]:
     is_controlled = old["kind"] in CONTROLLED_KINDS  # A sweep's resources are those of its jobs.
     resources = dict(old["request"]["resources"] or {}) if is_controlled else json.loads(old["shape"])
     return {**old["request"], "resources": resources, "after": after}
+
+
+def _resized(old: dict[str, Any], asked: ResourceRequest) -> dict[str, Any]:
+    if asked.workers and old.get("min_workers"):
+        old = old | {"min_workers": min(old["min_workers"], asked.workers)}
+    return old | asked.model_dump(exclude_none=True)
 
 
 async def _submission(

@@ -1,16 +1,20 @@
 """The routes that report the service's health and the cluster's state."""
 
+from collections import defaultdict
+
 from fastapi import APIRouter
 
-from muster.wire.cluster import Capacity, ClusterInfo, NodeInfo
-from muster.wire.jobs import State
+from muster.wire.cluster import Capacity, ClusterInfo, NodeInfo, OwnerShare
+from muster_service.api.auth import CurrentCaller
 from muster_service.api.backend import Backend, BackendDep
 from muster_service.policy.packing import Amount, subtract
-from muster_service.store import records, schema
+from muster_service.store import caps, queue, records, schema
 from muster_service.store.database import DatabaseUnavailable
 
 router = APIRouter()
 probes = APIRouter()
+
+_WAITING_JOBS = 20
 
 
 @probes.get("/healthz")
@@ -26,10 +30,16 @@ async def readyz(backend: BackendDep) -> dict[str, str]:
 
 
 @router.get("/cluster")
-async def get_cluster(backend: BackendDep) -> ClusterInfo:
+async def get_cluster(caller: CurrentCaller, backend: BackendDep) -> ClusterInfo:
+    """Give the nodes and their totals, and the caller's own share and waiting jobs. An admin gets every owner's."""
     nodes, running, warm_gangs, avoided, store_outage = await backend.scheduler.occupancy()
-    left = subtract({node.id: node.total - node.external for node in nodes}, running)
+    left = subtract({node.id: node.total - node.external for node in nodes}, (placement for _, placement in running))
     free = {node: amount.at_least(Amount()) for node, amount in left.items()}
+    queued = await backend.database.read(records.count_queued_by_owner)
+    weights = {each.owner: each.weight for each in await backend.database.read(caps.list_all)}
+    held = defaultdict[str, Amount](Amount)
+    for owner, placement in running:
+        held[owner] += placement.total
     return ClusterInfo(
         nodes=[
             NodeInfo(
@@ -42,9 +52,17 @@ async def get_cluster(backend: BackendDep) -> ClusterInfo:
             for node in nodes
         ],
         **_capacities(sum((node.total for node in nodes), Amount()), sum(free.values(), Amount())),
-        queue_length=await backend.database.read(records.count, [State.QUEUED]),
+        queue_length=sum(queued.values()),
         active_jobs=await backend.database.read(records.count, schema.ACTIVE),
         warm_gangs=warm_gangs,
+        owners=[
+            OwnerShare(
+                owner=each, weight=weights.get(each) or 1, used=_capacity(held[each]), queued_jobs=queued.get(each, 0)
+            )
+            for each in sorted(held.keys() | queued.keys())
+            if caller.reader in (None, each)
+        ],
+        waiting=await backend.database.read(queue.first_waiting, caller.reader, _WAITING_JOBS),
         outages=list(
             filter(None, [store_outage and f"The store is away. {store_outage}", await database_outage(backend)])
         ),
@@ -61,7 +79,8 @@ async def database_outage(backend: Backend) -> str | None:
 
 
 def _capacities(total: Amount, free: Amount) -> dict[str, Capacity]:
-    return {
-        name: Capacity(cpus=amount.cpus, gpus=amount.gpus, memory_gb=round(amount.memory_gb, 3))
-        for name, amount in {"total": total, "used": total - free, "free": free}.items()
-    }
+    return {"total": _capacity(total), "used": _capacity(total - free), "free": _capacity(free)}
+
+
+def _capacity(amount: Amount) -> Capacity:
+    return Capacity(cpus=amount.cpus, gpus=amount.gpus, memory_gb=round(amount.memory_gb, 3))

@@ -19,6 +19,7 @@ from muster_service.api import (
     caching,
     checkpoints,
     comparing,
+    deleting,
     events,
     jobs,
     metrics,
@@ -29,6 +30,7 @@ from muster_service.api import (
     status,
     submitting,
     uploads,
+    usage,
 )
 from muster_service.api.backend import Backend
 from muster_service.api.problems import handle_errors
@@ -36,6 +38,7 @@ from muster_service.gangs import ray_internals
 from muster_service.pages import comparing as comparison_pages
 from muster_service.pages import jobs as job_pages
 from muster_service.pages import listings, signing_in, site
+from muster_service.pages import usage as usage_page
 from muster_service.scheduler.actor import ON_THE_HEAD_NODE
 from muster_service.scheduler.service_log import open_log
 from muster_service.settings import Deployment
@@ -46,6 +49,9 @@ _THREADS = 40
 # objects of every open long poll several times a second. Serve's proxy keeps the default, since its garbage holds
 # whole replies.
 _COLLECT_EVERY = 10_000
+
+PAGES = (*(each.router for each in (signing_in, listings, job_pages, comparison_pages, usage_page, site)), site.static)
+"""The chart's Ingress must route each of their paths."""
 
 
 def create_app(deployment: Deployment) -> FastAPI:
@@ -73,12 +79,12 @@ def create_app(deployment: Deployment) -> FastAPI:
     handle_errors(app)
     app.add_exception_handler(404, site.not_found)
     include = partial(app.include_router, prefix="/v1", responses=openapi.PROBLEMS)
-    for routes in (submitting, retrying, jobs, events, outputs, checkpoints, comparing, samples, uploads, status):
+    of_jobs = (submitting, retrying, jobs, deleting, events, outputs, checkpoints, comparing, samples)
+    for routes in (*of_jobs, uploads, status, usage):
         include(routes.router, dependencies=[Depends(auth.read_or_submit)])
     include(access.for_admins, dependencies=[Depends(auth.admin_only)])
     include(access.for_anybody)
-    pages = (signing_in, listings, job_pages, comparison_pages, site)
-    for router in (status.probes, metrics.router, *(each.router for each in pages), site.static):
+    for router in (status.probes, metrics.router, *PAGES):
         app.include_router(router)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     return app

@@ -8,9 +8,10 @@ import logging
 from contextlib import suppress
 
 from muster_service.settings import Settings
-from muster_service.store import clusters, counters, deletions, records, uploads
+from muster_service.store import clusters, counters, deletions, expiry, records, uploads
 from muster_service.store.database import Database, DatabaseUnavailable
 from muster_service.store.errors import Absent, NoSuchJob, WrongState
+from muster_workers.base import logs
 from muster_workers.storage import Storage, layout, open_storage
 from muster_workers.storage.uploads import Pieces
 
@@ -23,7 +24,7 @@ _LATE_WRITES_S = 600
 
 
 async def keep_cleaning(database: Database, settings: Settings) -> None:
-    retention_s = settings.retention_days and settings.retention_days * 86_400
+    retention_s = settings.retention_s
     while True:
         try:
             await clean_up(database, await asyncio.to_thread(open_storage, settings.store), retention_s)
@@ -42,12 +43,16 @@ async def keep_compacting(database: Database) -> None:
 
 async def clean_up(database: Database, storage: Storage, retention_s: float | None) -> None:
     if retention_s:
-        for job_id in await database.read(deletions.expired, retention_s):
-            with suppress(NoSuchJob, WrongState):  # another scheduler was first, or a job still needs it
-                await database.write(deletions.delete, job_id)
+        cause = f"removed by retention, which keeps a job for {retention_s / 86_400:g} days unless it is pinned"
+        for job_id in await database.read(expiry.expired, retention_s):
+            with suppress(NoSuchJob, WrongState):  # another scheduler was first, or it has been pinned, or is needed
+                for job in await database.write(deletions.delete, job_id, deletions.Order(cause, spares_pinned=True)):
+                    with logs.about(job_id=job.id, kind=job.kind):
+                        _log.info("Removed by retention, with %s stored bytes", f"{job.stored_bytes:,}")
         for old in await database.read(uploads.expired, retention_s):
             with suppress(Absent, WrongState):
                 await delete_upload(database, storage, old.owner, old.sha256, unused_for_s=retention_s)
+                _log.info("Removed by retention: %s's upload %s, of %s bytes", old.owner, old.sha256, f"{old.size:,}")
     deleted = await database.read(deletions.pending)
     for job_id, age_s in deleted.items():
         await asyncio.to_thread(storage.delete_folder, layout.job_folder(job_id))

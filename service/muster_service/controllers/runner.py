@@ -10,7 +10,7 @@ from muster.wire.jobs import ErrorCode, JobError, State
 from muster.wire.kinds import KINDS
 from muster.wire.requests import parse_job
 from muster_service.controllers.base import Controller, ControllerContext
-from muster_service.store import controlled, records
+from muster_service.store import controlled, records, shares
 from muster_service.store.database import DatabaseUnavailable
 from muster_service.store.errors import Absent, WrongState
 from muster_workers.base import logs
@@ -62,6 +62,8 @@ class Controllers:
             if job["state"] != State.RUNNING:
                 return None
             request = await asyncio.to_thread(parse_job, job["request"])
+            if job["confined"]:
+                await self._context.database.read(shares.check_still_shared, request.sources(), job["owner"])
             controller = await asyncio.to_thread(controller_of, request.kind)
             return await controller(job, request, self._context, changed).run()
         except (RequestError, Absent, WrongState) as refusal:

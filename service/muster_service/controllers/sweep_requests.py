@@ -23,7 +23,7 @@ def requests_made_by(request: JobRequest[Params]) -> list[JobRequest[Params]]:
 
 
 def within_sweep(sweep: JobRequest[Params], cell: Cell, own: JobRequest[Params]) -> JobRequest[Params]:
-    """Give a job a name for its values, and the sweep's labels, priority and resources."""
+    """Give a job a name for its values, and the sweep's labels, priority, `preemptible` and resources."""
     assert isinstance(sweep.params, SweepParams)
     name = ": ".join(filter(None, [own.name or sweep.name, swept_text(cell.values, sweep.params.matrix)]))
     resources = (own.resources or ResourceRequest()).model_dump()
@@ -34,6 +34,7 @@ def within_sweep(sweep: JobRequest[Params], cell: Cell, own: JobRequest[Params])
         "name": own.name if "name" in cell.values else name[:_LONGEST_NAME],
         "labels": sweep.labels | own.labels,
         "priority": own.priority if "priority" in cell.request else sweep.priority,
+        "preemptible": sweep.preemptible if own.preemptible is None else own.preemptible,
         "resources": ResourceRequest(**resources),
     }
     return own.model_copy(update=taken)

@@ -23,25 +23,33 @@ def choose_resources(request: JobRequest[Params], nodes: Sequence[Node], caps: C
     if fixed := params.fixed_workers():
         if asked.workers not in (None, fixed):
             raise refusal("resources.workers", f"is {asked.workers}, but the job's `roles` have {fixed} ranks")
+        if asked.min_workers not in (None, fixed):
+            raise refusal("resources.min_workers", f"the job's `roles` need all their {fixed} ranks")
         asked = asked.model_copy(update={"workers": fixed})
+    if asked.min_workers and asked.workers and asked.min_workers > asked.workers:
+        raise refusal("resources.min_workers", f"is {asked.min_workers}, which is more than `workers`, {asked.workers}")
     gpus = asked.gpus_per_worker
     if gpus is None:
         may_have_one = caps.gpus != 0 and any(node.total.gpus for node in nodes)
         gpus = int(bool(asked.accelerator_type or (params.wants_gpu() and may_have_one)))
     shape = Resources(
-        workers=asked.workers or 1,
+        workers=asked.workers or asked.min_workers or 1,
         cpus_per_worker=asked.cpus_per_worker or _cpus(params, gpus, nodes, caps),
         gpus_per_worker=gpus,
         memory_gb_per_worker=asked.memory_gb_per_worker,
         accelerator_type=asked.accelerator_type,
     )
-    if cap := Allowance(caps).exceeded_cap(shape):
+    if cap := Allowance(caps).exceeded_cap(shape, asked.min_workers):
         raise refusal("resources", f"{shape} is more than {cap}")
-    if asked.workers:
-        return shape
-    most = min(most_workers(shape, nodes), _MOST_GPU_WORKERS if gpus else _MOST_CPU_WORKERS)
+    if not asked.workers:
+        shape = _enlarged(shape, params, nodes, caps)
+    return shape.model_copy(update={"min_workers": None if asked.min_workers == shape.workers else asked.min_workers})
+
+
+def _enlarged(shape: Resources, params: Params, nodes: Sequence[Node], caps: Caps) -> Resources:
+    most = min(most_workers(shape, nodes), _MOST_GPU_WORKERS if shape.gpus_per_worker else _MOST_CPU_WORKERS)
     most = min(most, params.most_useful_workers() or most)
-    larger = (shape.model_copy(update={"workers": workers}) for workers in range(most, 1, -1))
+    larger = (shape.model_copy(update={"workers": workers}) for workers in range(most, shape.workers, -1))
     return next((each for each in larger if not Allowance(caps).exceeded_cap(each)), shape)
 
 

@@ -19,6 +19,7 @@ from muster_service.gangs.monitor import Monitor, Watched
 from muster_service.gangs.store_outages import StoreProbe
 from muster_service.gangs.throughput import Throughput
 from muster_service.policy.node_health import NodeFault
+from muster_service.policy.running import Pace
 from muster_workers.agent.log_capture import LogReader, as_lines, last_lines
 from muster_workers.base.error_texts import UNCERTAIN_DEVICE_FAULTS, device_fault_in
 from muster_workers.base.failures import RankError
@@ -31,6 +32,7 @@ _FINISH_TIMEOUT_S = 10
 _LOG_TAIL_CHARACTERS = 2000
 _UNRESPONSIVE_S = 5
 _STUCK_SAVING_S = 120
+_SHORTEST_RESTART_S = 2  # A warm gang starts at once, but one of another size is new.
 _NO_HEARTBEAT = Heartbeat()
 
 
@@ -54,6 +56,7 @@ class Supervisor:
         self.node_fault: NodeFault | None = None
         """The node that is to blame for the attempt's error, if one is."""
         self._job: Assignment | None = None
+        self._running_since: float | None = None
         self._heartbeats: dict[int, Heartbeat] = {}
         self._gang = gang
         self._title = title
@@ -66,6 +69,19 @@ class Supervisor:
 
     def progress(self) -> Progress:
         return self._throughput.progress(time.monotonic())
+
+    def pace(self, launched_at: float) -> Pace | None:
+        """Estimate the work that is left, and take the time that this attempt needed to begin for that of a restart."""
+        if not (self._job and self._running_since):
+            return None
+        progress, began_at = self.progress(), self._throughput.first_work_at
+        remaining_s = progress.remaining_s
+        if progress.total is None and runs_a_program(self._job.kind):
+            # Where nothing else is known, a program is likely to go on for as long again.
+            remaining_s, began_at = time.monotonic() - self._running_since, self._running_since
+        if remaining_s is None or began_at is None:
+            return None
+        return Pace(remaining_s, max(began_at - launched_at, _SHORTEST_RESTART_S))
 
     @property
     def waiting_reason(self) -> str | None:
@@ -129,6 +145,7 @@ class Supervisor:
             # A rank shows no progress while it loads torch's libraries, so it gets at least a minute.
             prepared: list[Prepared] = await self._gather_replies(preparations, max(stall_timeout_s, 60))
             self.ranks = [member.assigned.info(each.pid) for member, each in zip(members, prepared, strict=True)]
+            self._running_since = time.monotonic()
             outcomes: list[Outcome] = await self._gather_replies(
                 self._call("run", "on", lambda _: (prepared[0].rendezvous_uri,)), stall_timeout_s
             )

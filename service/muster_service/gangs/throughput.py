@@ -1,5 +1,6 @@
 """Adds up the ranks' progress, and estimates the speed and the remaining time."""
 
+import time
 from collections import deque
 
 from muster.wire.jobs import Progress
@@ -14,9 +15,13 @@ class Throughput:
     def __init__(self) -> None:
         self._by_rank: dict[int, Reading] = {}
         self.history = ThroughputHistory()
+        self.first_work_at: float | None = None
+        """When a rank was first seen to have done some work of its own."""
         self._recent: deque[tuple[float, Reading]] = deque()
 
     def record(self, rank: int, reading: Reading) -> None:
+        if self.first_work_at is None and (reading.done > reading.skipped or reading.bytes):
+            self.first_work_at = time.monotonic()
         self._by_rank[rank] = reading
 
     def progress(self, now: float) -> Progress:

@@ -24,7 +24,9 @@ async def compare_chosen(caller: CurrentCaller, backend: BackendDep, job_ids: Jo
     """Lead to the comparison of the two jobs that a form has chosen. The older one is the baseline."""
     if len(chosen := set(job_ids)) != 2:
         raise HTTPException(422, f"Choose two jobs to compare; you have chosen {len(chosen)}")
-    found = [await backend.database.read(records.get, await auth.own_job(each, caller, backend)) for each in chosen]
+    found = [
+        await backend.database.read(records.get, await auth.readable_job(each, caller, backend)) for each in chosen
+    ]
     a, b = sorted(found, key=lambda job: (job.created_at, job.id))
     return RedirectResponse(f"/jobs/{a.id}/compare/{b.id}", 303)
 

@@ -12,6 +12,7 @@ from muster.wire.jobs import Checkpoint, JobInfo
 from muster.wire.kinds import runs_a_program
 from muster.wire.kinds.sweep import SweepResult
 from muster.wire.limits import FILE_BODY_BYTES
+from muster.wire.requests import JobChanges
 from muster_service.api import checkpoints, jobs, outputs, samples, status
 from muster_service.api.auth import Caller, CurrentCaller, JobId
 from muster_service.api.backend import NO_NUL, Backend, BackendDep
@@ -21,7 +22,7 @@ from muster_service.pages.rendering import rendered
 from muster_service.pages.signing_in import page_router
 from muster_service.reports import page
 from muster_service.reports.sweep_report import sweep_report
-from muster_service.store import records, saved_files
+from muster_service.store import changes, records, saved_files
 from muster_service.store.search import Filters
 from muster_workers.base.blocks import Curves
 from muster_workers.base.failures import StorageFailed
@@ -41,7 +42,7 @@ async def job_page(
     job_id: JobId, caller: CurrentCaller, backend: BackendDep, rank: Annotated[str, Query(pattern="^[0-9]{0,4}$")] = ""
 ) -> Response:
     read = backend.database.read
-    job, report = await read(records.get, job_id), await read(records.artifact, job_id, page.NAME)
+    job, report = await jobs.job_with_place(job_id, backend), await read(records.artifact, job_id, page.NAME)
     curves, saved = None, list[Checkpoint]()
     if runs_a_program(job.kind) and not (job.waiting_reason or "").startswith(WAITING_FOR_STORE):
         with suppress(StorageFailed):  # The rest of the page needs no store.
@@ -61,7 +62,7 @@ async def job_page(
         checkpoints=saved,
         rank=rank,
         log=await read(records.log_tail, job_id, int(rank) if rank else None, _LOG_ROWS, _LOG_CHARACTERS),
-        may_cancel=caller.is_admin or Scope.SUBMIT in caller.scopes,
+        may_change=caller.is_admin or (Scope.SUBMIT in caller.scopes and caller.owner == job.owner),
         **await _of_sweep(backend, job, caller),
     )
 
@@ -72,7 +73,7 @@ async def _of_sweep(backend: Backend, job: JobInfo, caller: Caller) -> dict[str,
         return {}
     if job.result:
         return {"blocks": list(sweep_report(SweepResult.model_validate(job.result), job.params["matrix"]))}
-    return {"children": await jobs.list_jobs(backend, Filters(caller.owner_filter(None), parent=job.id), limit=ROWS)}
+    return {"children": await jobs.list_jobs(backend, Filters(caller.reader, parent=job.id), limit=ROWS)}
 
 
 async def _curves(backend: Backend, job_id: str) -> Curves | None:
@@ -135,6 +136,12 @@ async def report_page(job_id: JobId, backend: BackendDep, framed: bool = False, 
 @router.post("/jobs/{id}/cancel")
 async def cancel_from_page(job_id: JobId, backend: BackendDep) -> Response:
     await jobs.cancel_job(job_id, backend)
+    return RedirectResponse(f"/jobs/{job_id}", 303)
+
+
+@router.post("/jobs/{id}/pin")
+async def pin_from_page(job_id: JobId, backend: BackendDep, pinned: bool = True) -> Response:
+    await backend.database.write(changes.apply, job_id, JobChanges(pinned=pinned))
     return RedirectResponse(f"/jobs/{job_id}", 303)
 
 

@@ -39,11 +39,12 @@ async def list_page(
     owner: Text = "",
     label: Text = "",
     parent: Text = "",
+    shared: Text = "",
     against: Text = "",
     cursor: Cursor = "",
 ) -> Response:
     """`against` is a job that has been chosen for a comparison already."""
-    chosen = {"q": q, "state": state, "kind": kind, "owner": owner, "label": label, "parent": parent}
+    chosen = {"q": q, "state": state, "kind": kind, "owner": owner, "label": label, "parent": parent, "shared": shared}
     shown: dict[str, Any] = {"caller": caller, "chosen": chosen, "against": against, "states": State, "kinds": KINDS}
     try:
         found = await jobs.list_jobs(backend, await _filters(caller, chosen), state or None, kind or None, ROWS, cursor)
@@ -63,10 +64,11 @@ async def leaderboard_page(
     owner: Text = "",
     label: Text = "",
     parent: Text = "",
+    shared: Text = "",
     whole: bool = False,
     cursor: Cursor = "",
 ) -> Response:
-    chosen = {"q": q, "metric": metric, "owner": owner, "label": label, "parent": parent}
+    chosen = {"q": q, "metric": metric, "owner": owner, "label": label, "parent": parent, "shared": shared}
     shown: dict[str, Any] = {"caller": caller, "chosen": chosen, "watched": []}
     try:
         filters, rows = await _filters(caller, chosen), 1000 if whole else _BOARD_ROWS
@@ -95,7 +97,8 @@ async def leaderboard_page(
 
 async def _filters(caller: Caller, chosen: dict[str, str]) -> Filters:
     owner, label = chosen["owner"].strip(), chosen["label"].strip()
-    return await filters_from(caller, owner or None, [label] if label else None, chosen["q"], chosen["parent"])
+    labels, shared = [label] if label else None, bool(chosen["shared"])
+    return await filters_from(caller, owner or None, labels, chosen["q"], chosen["parent"], shared)
 
 
 def _next_page(request: Request, cursor: str | None) -> str | None:

@@ -6,7 +6,16 @@ from typing import Any
 from fastapi.responses import HTMLResponse
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from muster._text.status import amount_and_speed, amount_done, notification_text, seconds_run
+from muster._text.status import (
+    amount_and_speed,
+    amount_done,
+    attempt_text,
+    hours_text,
+    notification_text,
+    readers_text,
+    resources_text,
+    seconds_run,
+)
 from muster._text.summary import brief_uri, outcome_of, subject_of
 from muster.wire.jobs import JobInfo
 from muster_service.reports import page, plot
@@ -43,6 +52,7 @@ _templates = Environment(
 _templates.globals |= {"plot": plot, "on_jobs_page": True, "redact": str}  # Samples are shown as stored.
 _templates.filters |= page.FILTERS | {
     **{each.__name__: each for each in (amount_and_speed, amount_done, notification_text)},
+    **{each.__name__: each for each in (attempt_text, hours_text, readers_text, resources_text)},
     **{each.__name__: each for each in (brief_uri, outcome_of, subject_of, page.abridged)},
     "ran_for": _ran_for,
 }

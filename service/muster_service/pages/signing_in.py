@@ -20,7 +20,7 @@ from muster_service.store.database import DatabaseUnavailable
 from muster_service.store.tickets import Purpose, Ticket
 
 _FORM_BYTES = 2**16
-_OWN_PAGE = re.compile(r"/(?:(?:jobs/|leaderboard|compare|\?)[!-~]*)?")
+_OWN_PAGE = re.compile(r"/(?:(?:jobs/|leaderboard|usage|compare|\?)[!-~]*)?")
 
 
 class PageRoute(APIRoute):

@@ -26,7 +26,7 @@ JobIds = Annotated[list[Annotated[str, Field(pattern=NO_NUL)]], Query(alias="job
 async def watch(caller: CurrentCaller, backend: BackendDep, job_ids: JobIds) -> Response:
     """Answer as a page of these jobs would, without its content. A page that has stopped changing polls this."""
     for job_id in job_ids[:2]:
-        await backend.database.read(records.state_and_progress, await auth.own_job(job_id, caller, backend))
+        await backend.database.read(records.state_and_progress, await auth.readable_job(job_id, caller, backend))
     return rendered("base.html", caller=caller)
 
 

@@ -1,172 +1,336 @@
-"""Goes through the queue, and decides which jobs start and why the others wait."""
+"""Goes through the queue, and decides which jobs start, which stop for them, which grow, and why the others wait."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple
 
 from muster.wire.jobs import Resources
+from muster_service.policy import preemption
 from muster_service.policy.backfill import BackfillWindows, reservation
+from muster_service.policy.decision import Decision
+from muster_service.policy.fair_share import RecentUse, Shares
+from muster_service.policy.growth import Growth
 from muster_service.policy.node_health import NodeHealth
 from muster_service.policy.packing import (
     Amount,
     Node,
     Placement,
+    add,
+    gang_of,
     most_workers,
-    pack,
+    place,
     subtract,
     why_unschedulable,
     workers_fitting,
 )
+from muster_service.policy.room import Promise, Room
+from muster_service.policy.running import Running
 from muster_service.policy.warm_gangs import G, WarmGangs
 
 if TYPE_CHECKING:
     from muster_service.store.caps import Allowance
     from muster_service.store.queue import Queued
 
-
-@dataclass
-class Decision(Generic[G]):
-    warm_starts: dict[str, G] = field(default_factory=dict)
-    cold_starts: dict[str, Placement] = field(default_factory=dict)
-    evictions: list[G] = field(default_factory=list)
-    reasons: dict[str, str] = field(default_factory=dict)
-    """The waiting reason of each job that does not start."""
-    unmet: dict[str, Resources] = field(default_factory=dict)
-    """The shape of each job that more nodes would help."""
-    avoiding: dict[Resources, frozenset[str]] = field(default_factory=dict)
-    """The nodes that jobs of each such shape do not take."""
-
-
-class _Obstacle(NamedTuple):
-    reason: str | None
-    """The waiting reason, or None if there is room but it is reserved for another job."""
-    workers_to_reserve: int = 0
-    """How many of the job's workers need the present nodes. Their room is reserved once backfill ends."""
+_PROMISED = "waiting for the jobs that hold its room to stop"
 
 
 class Policy:
-    """Starts jobs by priority and then age, with backfill.
+    """Starts jobs in turn (`fair_share.py`), with backfill and preemption.
 
     Later jobs may start ahead of one that does not fit, for `backfill_s` after the first of them does. From then on,
-    the room that it needs is reserved for it as it comes free.
+    the room that it needs is reserved for it as it comes free. It may also take the room of jobs that it outranks,
+    once they have run for `preempt_after_s`.
 
     An avoided node gets only the jobs that the cluster could never hold without it. A job that has failed on a node
     goes elsewhere if there is room.
     """
 
-    def __init__(self, backfill_s: float, nodes_at_most: Sequence[Node] = ()) -> None:
-        self._windows = BackfillWindows(backfill_s)
-        self._nodes_at_most = nodes_at_most
+    def __init__(self, backfill_s: float, nodes_at_most: Sequence[Node] = (), preempt_after_s: float = 30) -> None:
+        self.nodes_at_most = nodes_at_most
+        self.preempt_after_s = preempt_after_s
+        self.windows = BackfillWindows(backfill_s)
         self.health = NodeHealth()
+        self.recent_use = RecentUse()
+        self.growth = Growth(preempt_after_s)
+        self.promises: dict[str, Promise] = {}
 
     def decide(
         self,
         queue: Sequence["Queued"],
         nodes: Sequence[Node],
-        running: Sequence[Placement],
+        running: Sequence[Running],
         warm: Mapping[G, Placement],
         allowances: Mapping[str, "Allowance"],
         now: float,
     ) -> Decision[G]:
-        """Return what to start and evict. `queue` is in order of precedence, and `warm` has the longest idle first."""
-        self._windows.keep_only(job.id for job in queue)
-        decision, idle = Decision[G](), WarmGangs(warm)
-        capacity = {node.id: node.total - node.external for node in nodes}
-        free = subtract(capacity, running)  # warm gangs count as free room, since any job may evict them
-        reserved: dict[Resources, tuple[Queued, Placement]] = {}
-        blocked: list[str] = []
-        allowed = dict(allowances)
-        obstacles: dict[Resources, _Obstacle] = {}  # so that a long queue of one shape costs no more than one job
-        avoided, suspects = self.health.avoided(now), self.health.suspects(now)
-        usable = {shape: self._usable(shape, nodes, avoided) for shape in {job.shape for job in queue}}
-        for job in queue:
-            if reason := _capped(job, allowed):
-                decision.reasons[job.id] = reason
-                continue
-            if job.shape not in obstacles:
-                room = subtract(free, (placement for _, placement in reserved.values()))
-                if placement := _start(job, usable[job.shape], suspects.get(job.id, ()), room, idle, decision):
-                    free = subtract(free, [placement])
-                    if job.owner in allowed:
-                        allowed[job.owner] = allowed[job.owner].taking(job.shape)
-                    self._windows.open(blocked, now)
-                    continue
-                obstacles[job.shape] = self._obstacle(job.shape, usable[job.shape], capacity, free, idle)
-            reason, workers = obstacles[job.shape]
-            if reason is None:
-                holder = next(iter(reserved.values()))[0]
-                which = f"job {holder.id}" if holder.owner == job.owner else "another owner's job"
-                decision.reasons[job.id] = f"the free room is held for {which}, which is ahead in the queue"
-                continue
-            if avoided_count := len(nodes) - len(usable[job.shape]):
-                decision.avoiding[job.shape] = frozenset(avoided)
-                reason += f"; {avoided_count} failing node(s) are avoided"
-            decision.reasons[job.id], decision.unmet[job.id] = reason, job.shape
-            if workers:
-                blocked.append(job.id)
-                if job.shape not in reserved and self._windows.has_closed(job.id, now):
-                    reserved[job.shape] = job, reservation(job.shape, workers, usable[job.shape], free, capacity)
-        decision.evictions = idle.evictions
-        return decision
+        """Return what to start, stop and evict. `warm` has the longest idle first."""
+        known = {job.id for job in queue} | {each.job.id for each in running}
+        self.windows.keep_only(job.id for job in queue)
+        self.growth.keep_only(known)
+        self.promises = {job_id: promise for job_id, promise in self.promises.items() if job_id in known}
+        return _Pass(self, nodes, running, WarmGangs(warm), allowances, now).decide(queue)
 
-    def _usable(self, shape: Resources, nodes: Sequence[Node], avoided: Collection[str]) -> Sequence[Node]:
-        if not avoided:
-            return nodes
-        largest = max(most_workers(shape, nodes), most_workers(shape, self._nodes_at_most))
-        lost = most_workers(shape, [node for node in nodes if node.id in avoided])
-        return [node for node in nodes if node.id not in avoided] if largest - lost >= shape.workers else nodes
 
-    def _obstacle(
+class _Obstacle(NamedTuple):
+    reason: str
+    workers_to_reserve: int = 0
+    """How many of the job's workers need the present nodes. Their room is reserved once backfill ends."""
+    holder: "Queued | None" = None
+    """The job for which the room is held, if there is room."""
+
+
+class _Pass(Generic[G]):
+    """One decision."""
+
+    def __init__(
         self,
-        shape: Resources,
+        policy: Policy,
         nodes: Sequence[Node],
-        capacity: Mapping[str, Amount],
-        free: Mapping[str, Amount],
+        running: Sequence[Running],
         idle: WarmGangs[G],
-    ) -> _Obstacle:
+        allowances: Mapping[str, "Allowance"],
+        now: float,
+    ) -> None:
+        self._policy, self._nodes, self._running, self._idle, self._now = policy, nodes, running, idle, now
+        self._room = Room(nodes, running, policy.promises)
+        self._allowed = dict(allowances)
+        self._avoided, self._suspects = policy.health.avoided(now), policy.health.suspects(now)
+        caps = {owner: allowance.caps for owner, allowance in allowances.items()}
+        self._shares = Shares(sum(self._room.capacity.values(), Amount()), caps, policy.recent_use)
+        self._decision = Decision[G](self._shares, evictions=idle.evictions)
+        self._blocked: list[str] = []
+        self._started: list[tuple[str, Placement]] = []
+        # With these, a long queue of one shape costs no more than one job.
+        self._obstacles: dict[Resources, _Obstacle] = {}
+        self._reserved: set[Resources] = set()
+        self._cannot_preempt: dict[tuple[object, ...], bool] = {}
+        """For each case, whether it can once its victims have run for long enough."""
+
+    def decide(self, queue: Sequence["Queued"]) -> Decision[G]:
+        policy, shares = self._policy, self._shares
+        for each in (each for each in self._running if not each.is_stopping):
+            shares.add(each.job.owner, each.placement.total)
+        policy.recent_use.advance(self._now, {owner: shares.dominant(owner) for owner in shares.held})
+        for promise in self._room.promises.values():
+            shares.add(promise.job.owner, promise.placement.total)
+        waiting = [job for job in queue if job.id not in self._room.promises or not self._keep_promise(job)]
+        for promise in self._room.promises.values():
+            self._count_against_caps(promise.job, len(promise.placement.nodes))
+        growing = {
+            each.job.id: each for each in self._running if policy.growth.pays(each, each.job.shape.workers, self._now)
+        }
+        for job in shares.in_turn([*waiting, *(each.job for each in growing.values())]):
+            if job.id in growing:
+                self._grow(growing[job.id])
+            elif job.id in self._room.promises:
+                self._await_promise(job)
+            else:
+                self._admit(job)
+        for owner, placement in self._started:
+            policy.recent_use.count_start(owner, placement.total.dominant_share(shares.total))
+        return self._decision
+
+    def _admit(self, job: "Queued") -> None:
+        least, allowance = gang_of(job.shape, job.shape.fewest_workers), self._allowed.get(job.owner)
+        cap = allowance and allowance.exceeded_cap(least)
+        if allowance and cap and (lowered := allowance.unused().exceeded_cap(least)):
+            self._decision.reasons[job.id] = f"{job.shape} is more than {lowered}; waiting for it to be raised"
+        elif not cap and least not in self._obstacles and self._start(job, self._room.open()):
+            self._policy.windows.open(self._blocked, self._now)
+        elif self._preempt_for(job):
+            self._wait(job, _PROMISED)
+        elif cap:
+            self._count_against_caps(job, least.workers)  # so that the owner's later jobs cannot starve it
+            self._wait(job, f"waiting for earlier jobs to free room under {cap}")
+        else:
+            self._block(job, least)
+
+    def _block(self, job: "Queued", least: Resources) -> None:
+        usable, room = self._usable(least), self._room
+        if least not in self._obstacles:
+            self._obstacles[least] = self._obstacle(least, usable)
+        reason, workers, holder = self._obstacles[least]
+        if holder:
+            which = f"job {holder.id}" if holder.owner == job.owner and not job.is_shared else "another job"
+            which = which if holder.owner == job.owner else "another owner's job"
+            self._wait(job, reason.format(which))
+            return
+        if will_preempt := self._cannot_preempt[_case_of(job)]:
+            reason = (
+                f"waiting to preempt jobs of lower priority, once they have run for {self._policy.preempt_after_s:g} s"
+            )
+        if avoided_count := len(self._nodes) - len(usable):
+            self._decision.avoiding[least] = frozenset(self._avoided)
+            reason += f"; {avoided_count} failing node(s) are avoided"
+        self._decision.reasons[job.id], self._decision.unmet[job.id] = reason, least
+        if workers:
+            self._decision.line.append(job)
+            self._blocked.append(job.id)
+            if least not in self._reserved and (will_preempt or self._policy.windows.has_closed(job.id, self._now)):
+                self._reserved.add(least)
+                room.reserve(job, reservation(least, workers, usable, room.free, room.capacity))
+
+    def _obstacle(self, shape: Resources, nodes: Sequence[Node]) -> _Obstacle:
         """Return why this shape cannot start, and evict the warm gangs that keep the autoscaler from helping."""
-        if pack(shape, nodes, free):
-            return _Obstacle(None)
-        if pack(shape, nodes, capacity):
+        capacity, free, at_most = self._room.capacity, self._room.free, self._policy.nodes_at_most
+        if workers_fitting(shape, nodes, free) >= shape.workers:
+            return _Obstacle(
+                "the free room is held for {}, which is ahead in the queue", holder=self._room.first_holder()
+            )
+        if workers_fitting(shape, nodes, capacity) >= shape.workers:
             return _Obstacle(f"waiting for running jobs to free room for {shape}", shape.workers)
-        reason = why_unschedulable(shape, nodes, self._nodes_at_most)
+        reason = why_unschedulable(shape, nodes, at_most)
         if reason is None:
             return _Obstacle(f"waiting for other work on the Ray cluster to free room for {shape}")
         # The autoscaler adds no node unless the whole gang then fits, in the new nodes and in what is free.
-        needed_here = shape.workers - most_workers(shape, self._nodes_at_most) + most_workers(shape, nodes)
-        idle.clear_for(shape, needed_here, nodes, free, capacity)
+        needed_here = shape.workers - most_workers(shape, at_most) + most_workers(shape, nodes)
+        self._idle.clear_for(shape, needed_here, nodes, free, capacity)
         return _Obstacle(reason, needed_here if 0 < needed_here <= workers_fitting(shape, nodes, capacity) else 0)
 
+    def _start(self, job: "Queued", room: Mapping[str, Amount]) -> bool:
+        """Start the job on as many workers as `room` and its owner's caps allow, if those are enough."""
+        nodes = self._usable(job.shape)
+        workers = min(workers_fitting(job.shape, nodes, room), self._most_allowed(job))
+        if workers < job.shape.fewest_workers:
+            return False
+        others = [node for node in nodes if node.id not in self._suspects[job.id]] if job.id in self._suspects else []
+        if workers_fitting(job.shape, others, room) >= workers:
+            nodes = others
+        shape, room = gang_of(job.shape, workers), {node.id: room[node.id] for node in nodes}
+        if reused := self._idle.reuse(shape, room):
+            self._decision.warm_starts[job.id], placement = reused
+        else:
+            placement = self._decision.cold_starts[job.id] = self._idle.place_new(shape, nodes, room)
+        self._room.take(placement)
+        self._shares.add(job.owner, placement.total)
+        self._count_against_caps(job, workers)
+        self._started.append((job.owner, placement))
+        return True
 
-def _capped(job: "Queued", allowed: dict[str, "Allowance"]) -> str | None:
-    """Return the job's waiting reason if its owner's caps hold it back.
+    def _keep_promise(self, job: "Queued") -> bool:
+        """Start the job in the room that it was promised, if that is free. A promise that cannot be kept is dropped."""
+        _, placement, awaits = self._room.promises[job.id]
+        own = {node.id: placement.by_node.get(node.id, Amount()) for node in self._nodes}
+        has_started = placement.fits(self._room.free) and self._start(job, own)
+        if has_started or awaits.isdisjoint(self._room.stopping):
+            self._withdraw_promise(job)
+        return has_started
 
-    The job's share is then counted in `allowed`, so that the owner's later jobs cannot starve it.
-    """
-    allowance = allowed.get(job.owner)
-    if allowance is None or not (cap := allowance.exceeded_cap(job.shape)):
-        return None
-    if lowered := allowance.unused().exceeded_cap(job.shape):
-        return f"{job.shape} is more than {lowered}; waiting for it to be raised"
-    allowed[job.owner] = allowance.taking(job.shape)
-    return f"waiting for earlier jobs to free room under {cap}"
+    def _await_promise(self, job: "Queued") -> None:
+        """Let the job take other room that has come free, since a victim's grace period may be long."""
+        workers = len(self._room.promises[job.id].placement.nodes)
+        self._count_against_caps(job, -workers)
+        if self._start(job, self._room.open()):
+            self._withdraw_promise(job)
+        else:
+            self._count_against_caps(job, workers)
+            self._wait(job, _PROMISED)
+
+    def _withdraw_promise(self, job: "Queued") -> None:
+        self._shares.add(job.owner, self._room.promises[job.id].placement.total * -1)
+        self._room.withdraw(job.id)
+
+    def _preempt_for(self, job: "Queued") -> bool:
+        """Stop the jobs whose room this one needs, if it may, and promise it that room."""
+        if (case := _case_of(job)) in self._cannot_preempt:
+            return False
+        outranked = self._outranked_by(job)
+        ripe = [each for each in outranked if self._now - each.started_at >= self._policy.preempt_after_s]
+        if not (plan := self._plan(job, ripe)):
+            self._cannot_preempt[case] = len(ripe) < len(outranked) and self._plan(job, outranked) is not None
+            return False
+        for victim, kept in plan.victims.items():
+            self._stop(victim, Placement(gang_of(victim.job.shape, len(kept)), kept))
+        self._promise(job, plan.placement)
+        return True
+
+    def _outranked_by(self, job: "Queued") -> list[Running]:
+        if not any(self._shares.outranks(job, lowest) for lowest in self._lowest_preemptible):
+            return []
+        return [
+            each
+            for each in self._running
+            if each.job.preemptible and each.job.id not in self._room.stopping and self._shares.outranks(job, each.job)
+        ]
+
+    @cached_property
+    def _lowest_preemptible(self) -> list["Queued"]:
+        """One running job of each owner and priority, so that most waiting jobs need not look at all."""
+        preemptible = (each.job for each in self._running if each.job.preemptible)
+        return list({(job.owner, job.priority, job.by_admin): job for job in preemptible}.values())
+
+    def _plan(self, job: "Queued", candidates: Sequence[Running]) -> preemption.Plan | None:
+        if not candidates:
+            return None
+        # A job ahead keeps the free room that it has reserved. One of higher priority has first call on victims too.
+        ahead = [(self._shares.outranks(holder, job), placement) for holder, placement in self._room.reservations]
+        left = subtract(self._room.soon, (placement for is_higher, placement in ahead if not is_higher))
+        left = {node: amount.at_least(self._room.soon[node].at_most(Amount())) for node, amount in left.items()}
+        left = subtract(left, (placement for is_higher, placement in ahead if is_higher))
+        allowance = self._allowed.get(job.owner)
+        for each in (each for each in self._running if each.job.id in self._room.stopping):
+            if allowance and each.job.owner == job.owner:
+                allowance = allowance.taking(each.job.shape, -each.workers)
+        return preemption.plan(job, candidates, self._usable(job.shape), left, allowance, self._shares)
+
+    def _grow(self, running: Running) -> None:
+        """Restart the job on more workers, with room that no job ahead of it waits for."""
+        job, room = running.job, self._room
+        if job.id in room.stopping:
+            return
+        wanted = [
+            reservation(shape, obstacle.workers_to_reserve, self._usable(shape), room.free, room.capacity)
+            for shape, obstacle in self._obstacles.items()
+            if obstacle.workers_to_reserve and shape not in self._reserved
+        ]
+        spare = {node: amount.at_least(Amount()) for node, amount in subtract(room.open(), wanted).items()}
+        nodes, after = self._usable(job.shape), add(spare, running.placement)
+        most = min(running.workers + self._most_allowed(job), job.shape.workers)
+        workers = min(workers_fitting(job.shape, nodes, after), most)
+        if self._policy.growth.pays(running, workers, self._now):
+            self._policy.growth.record(job.id)
+            self._stop(running, place(gang_of(job.shape, workers), nodes, after))
+            return
+        addable = most_workers(job.shape, self._policy.nodes_at_most) - most_workers(job.shape, self._nodes)
+        more = min(most - running.workers, addable)
+        if more > workers_fitting(job.shape, nodes, room.free) and self._policy.growth.pays(
+            running, running.workers + more, self._now
+        ):
+            self._decision.unmet[job.id] = gang_of(job.shape, more)
+
+    def _stop(self, running: Running, next_placement: Placement) -> None:
+        self._decision.stops[running.job.id] = len(next_placement.nodes)
+        self._room.stop(running)
+        self._shares.add(running.job.owner, running.placement.total * -1)
+        if next_placement.nodes:
+            self._promise(running.job, next_placement)
+
+    def _promise(self, job: "Queued", placement: Placement) -> None:
+        self._room.promise(job, placement)
+        self._shares.add(job.owner, placement.total)
+        self._count_against_caps(job, len(placement.nodes))
+
+    def _wait(self, job: "Queued", reason: str) -> None:
+        self._decision.reasons[job.id] = reason
+        self._decision.line.append(job)
+
+    def _most_allowed(self, job: "Queued") -> int:
+        return self._allowed[job.owner].most_workers(job.shape) if job.owner in self._allowed else job.shape.workers
+
+    def _count_against_caps(self, job: "Queued", workers: int) -> None:
+        if job.owner in self._allowed:
+            self._allowed[job.owner] = self._allowed[job.owner].taking(job.shape, workers)
+
+    def _usable(self, shape: Resources) -> Sequence[Node]:
+        nodes = self._nodes
+        if not self._avoided:
+            return nodes
+        largest = max(most_workers(shape, nodes), most_workers(shape, self._policy.nodes_at_most))
+        lost = most_workers(shape, [node for node in nodes if node.id in self._avoided])
+        sound = [node for node in nodes if node.id not in self._avoided]
+        return sound if largest - lost >= shape.fewest_workers else nodes
 
 
-def _start(
-    job: "Queued",
-    nodes: Sequence[Node],
-    suspects: Collection[str],
-    room: Mapping[str, Amount],
-    idle: WarmGangs[G],
-    decision: Decision[G],
-) -> Placement | None:
-    """Add the job to the decision's starts if it fits in `room` on these nodes, and return its placement."""
-    if suspects and pack(job.shape, others := [node for node in nodes if node.id not in suspects], room):
-        nodes = others
-    room = {node.id: room[node.id] for node in nodes}
-    if reused := idle.reuse(job.shape, room):
-        decision.warm_starts[job.id], warm_placement = reused
-        return warm_placement
-    if placement := idle.place_new(job.shape, nodes, room):
-        decision.cold_starts[job.id] = placement
-    return placement
+def _case_of(job: "Queued") -> tuple[object, ...]:
+    """Return all of a job that decides whom it can preempt."""
+    return job.shape, job.owner, job.priority, job.by_admin

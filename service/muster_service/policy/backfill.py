@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from muster.wire.jobs import Resources
-from muster_service.policy.packing import Amount, Node, Placement, pack, workers_fitting
+from muster_service.policy.packing import Amount, Node, Placement, gang_of, pack
 
 
 class BackfillWindows:
@@ -33,7 +33,8 @@ def reservation(
 
     If that much is not free yet, room is reserved on every suitable node, since nobody knows which will empty first.
     """
-    if enough := pack(shape.model_copy(update={"workers": workers}), nodes, free):
+    if enough := pack(gang_of(shape, workers), nodes, free):
         return enough
-    counts = {node.id: min(workers_fitting(shape, [node], capacity), shape.workers) for node in nodes}
+    need = Amount.per_worker(shape)
+    counts = {node.id: min(capacity[node.id].holds(need), shape.workers) for node in nodes if node.suits(shape)}
     return Placement(shape, tuple(node for node, count in counts.items() for _ in range(count)))

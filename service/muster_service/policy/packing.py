@@ -1,8 +1,9 @@
 """Resource arithmetic, and the packing of a gang onto as few nodes as possible."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Self
 
 from muster.wire.jobs import Resources
@@ -14,7 +15,7 @@ _PARTS = 10_000  # Ray counts a CPU in this many parts
 _GB = 10**9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Amount:
     """An amount of CPU, GPU and memory. It holds integers, so that sums never drift."""
 
@@ -46,6 +47,9 @@ class Amount:
     def __sub__(self, other: "Amount") -> "Amount":
         return Amount(self.cpu_parts - other.cpu_parts, self.gpus - other.gpus, self.memory_bytes - other.memory_bytes)
 
+    def __mul__(self, times: int) -> "Amount":
+        return Amount(self.cpu_parts * times, self.gpus * times, self.memory_bytes * times)
+
     def at_most(self, other: "Amount") -> "Amount":
         return Amount(*map(min, self._pairs(other)))
 
@@ -54,10 +58,16 @@ class Amount:
 
     def holds(self, need: "Amount") -> int:
         """Return how many times `need` fits, ignoring the resources that it does not ask for."""
-        return max(0, min(have // wanted for have, wanted in self._pairs(need) if wanted))
+        times = self.cpu_parts // need.cpu_parts  # Every worker asks for some CPU.
+        if need.gpus:
+            times = min(times, self.gpus // need.gpus)
+        if need.memory_bytes:
+            times = min(times, self.memory_bytes // need.memory_bytes)
+        return max(times, 0)
 
-    def covers(self, need: "Amount") -> bool:
-        return all(have >= wanted for have, wanted in self._pairs(need) if wanted)
+    def dominant_share(self, whole: "Amount") -> float:
+        """Return the largest share that this is of any of the whole's resources."""
+        return max((part / total for part, total in self._pairs(whole) if total), default=0)
 
     def _pairs(self, other: "Amount") -> list[tuple[int, int]]:
         return [
@@ -89,13 +99,26 @@ class Placement:
 
     @cached_property
     def by_node(self) -> Mapping[str, Amount]:
-        amounts: dict[str, Amount] = {}
-        for node in self.nodes:
-            amounts[node] = amounts.get(node, Amount()) + Amount.per_worker(self.shape)
-        return amounts
+        need = Amount.per_worker(self.shape)
+        return {node: need * workers for node, workers in Counter(self.nodes).items()}
+
+    @cached_property
+    def total(self) -> Amount:
+        return Amount.per_worker(self.shape) * len(self.nodes)
 
     def fits(self, room: Mapping[str, Amount]) -> bool:
-        return all(room.get(node, Amount()).covers(amount) for node, amount in self.by_node.items())
+        return all(room.get(node, Amount()).holds(amount) for node, amount in self.by_node.items())
+
+
+@lru_cache(10_000)
+def gang_of(shape: Resources, workers: int) -> Resources:
+    """Return the shape of one gang, with so many of a job's workers."""
+    return shape.model_copy(update={"workers": workers, "min_workers": None})
+
+
+def add(room: Mapping[str, Amount], placement: Placement) -> dict[str, Amount]:
+    """Return `room` with what the placement would free."""
+    return {node: amount + placement.by_node.get(node, Amount()) for node, amount in room.items()}
 
 
 def subtract(room: Mapping[str, Amount], placements: Iterable[Placement]) -> dict[str, Amount]:
@@ -128,6 +151,13 @@ def pack(shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) ->
     return Placement(shape, tuple(chosen))
 
 
+def place(shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) -> Placement:
+    """Place a gang that is known to fit."""
+    placement = pack(shape, nodes, room)
+    assert placement is not None
+    return placement
+
+
 def workers_fitting(shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) -> int:
     """Return how many workers of this size fit in `room`."""
     need = Amount.per_worker(shape)
@@ -141,9 +171,9 @@ def most_workers(shape: Resources, nodes: Sequence[Node]) -> int:
 
 def why_unschedulable(shape: Resources, nodes: Sequence[Node], at_most: Sequence[Node] = ()) -> str | None:
     """Return why the present nodes cannot hold this shape, or None if they can. `at_most` is the largest cluster."""
-    if most_workers(shape, nodes) >= shape.workers:
+    if most_workers(shape, nodes) >= shape.fewest_workers:
         return None
-    if most_workers(shape, at_most) >= shape.workers:
+    if most_workers(shape, at_most) >= shape.fewest_workers:
         return f"waiting for the autoscaler to add nodes for {shape}"
     nodes, cluster = (at_most, "this cluster at its largest") if at_most else (nodes, "this cluster")
     suitable = [node.total for node in nodes if node.suits(shape)]

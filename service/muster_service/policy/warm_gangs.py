@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from muster.wire.jobs import Resources
-from muster_service.policy.packing import Amount, Node, Placement, pack, subtract, workers_fitting
+from muster_service.policy.packing import Amount, Node, Placement, pack, place, subtract, workers_fitting
 
 G = TypeVar("G", bound=Hashable)
 """The type by which the caller identifies a warm gang."""
@@ -25,11 +25,9 @@ class WarmGangs(Generic[G]):
                 return gang, self._idle.pop(gang)
         return None
 
-    def place_new(self, shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) -> Placement | None:
-        """Place a new gang within `room`, and evict the warm gangs in its way. Return None if it does not fit."""
-        placement = pack(shape, nodes, room)
-        if placement is None:
-            return None
+    def place_new(self, shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) -> Placement:
+        """Place a new gang within `room`, where it must fit, and evict the warm gangs in its way."""
+        placement = place(shape, nodes, room)
         beside_idle = pack(shape, nodes, subtract(room, self._idle.values()))
         if beside_idle and len(set(beside_idle.nodes)) <= len(set(placement.nodes)):
             placement = beside_idle

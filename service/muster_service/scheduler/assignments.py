@@ -8,7 +8,7 @@ from muster.wire.kinds import runs_a_program
 from muster.wire.requests import JobRequest
 from muster.wire.uris import scheme_of
 from muster_service.settings import Settings
-from muster_service.store import attempts, records
+from muster_service.store import attempts, records, shares
 from muster_service.store.attempts import Claim
 from muster_service.store.database import Database, retry_until_available
 from muster_workers.base.code_snapshot import CodeSnapshot
@@ -28,6 +28,8 @@ async def assignment_for(
     earlier = [*claim.earlier_jobs, *request.checkpoint_sources()]
     while earlier and await retry_until_available(database.read, records.any_is_stopping, earlier):
         await asyncio.sleep(_STOPPING_POLL_S)
+    if claim.confined and request.sources():
+        await retry_until_available(database.read, shares.check_still_shared, request.sources(), claim.owner)
     sources = await retry_until_available(database.read, attempts.sources, request) if request.sources() else {}
     code = await asyncio.to_thread(CodeSnapshot.unpack, claim.code) if claim.code else CodeSnapshot()
     return Assignment(

@@ -22,14 +22,16 @@ from muster_service.gangs.monitor import Monitor
 from muster_service.gangs.store_outages import StoreProbe
 from muster_service.gangs.supervisor import Supervisor
 from muster_service.policy.node_health import NodeHealth
+from muster_service.policy.running import Pace
 from muster_service.scheduler import finalize
 from muster_service.scheduler.assignments import assignment_for
 from muster_service.scheduler.collector import Collector
 from muster_service.scheduler.leases import Lease, Leases
 from muster_service.settings import Settings
 from muster_service.store import attempts, records
-from muster_service.store.attempts import Claim, ClosedLog
+from muster_service.store.attempts import Claim, ClosedLog, Interruption
 from muster_service.store.database import Database, retry_until_available
+from muster_service.store.errors import WrongState
 from muster_workers.base.failures import StorageFailed, as_job_error
 from muster_workers.base.messages import Artifacts, Outcome
 
@@ -67,11 +69,19 @@ class Attempt:
         if runs_a_program(claim.request["kind"]):
             self._collector = Collector(database, settings.store, claim.job_id, claim.fence)
         self._lease = Lease(claim.fence, self._supervisor, self._redact, settings.dashboard_url)
+        self._has_outcome = False
 
-    async def run(self, preemption: asyncio.Future[str]) -> None:
+    @property
+    def is_stopping(self) -> bool:
+        return self._has_outcome or self._lease.ended.done()
+
+    def pace(self, launched_at: float) -> Pace | None:
+        return self._supervisor.pace(launched_at)
+
+    async def run(self, interrupted: asyncio.Future[Interruption]) -> None:
         """Run the attempt, and leave the gang alive only if it can take another job.
 
-        When `preemption` is set, to a cause, the attempt stops and its job is requeued.
+        When `interrupted` is set, the attempt stops and its job is requeued.
         """
         work = asyncio.create_task(self._work())
         tasks: list[asyncio.Task[Any]] = [work]
@@ -81,9 +91,10 @@ class Attempt:
         try:
             # The lease must last until the job is published, however slow the storage is.
             with self._context.leases.keeping(self._lease):
-                endings: list[asyncio.Future[Any]] = [work, self._lease.ended, preemption]
+                endings: list[asyncio.Future[Any]] = [work, self._lease.ended, interrupted]
                 await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
                 if work.done():
+                    self._has_outcome = True
                     await self._finish(work.result())
                     return
                 work.cancel()
@@ -92,9 +103,9 @@ class Attempt:
                     self._lease.ended.result()
                     await self._finish_cancelled()
                 else:
-                    await self._close_log(preemption.result())
-                    await self._requeue(attempts.requeue_preempted, preemption.result())
-                    _log.info("Handed back. %s", preemption.result())
+                    await self._close_log(interrupted.result().message)
+                    await self._requeue(attempts.requeue_interrupted, interrupted.result())
+                    _log.info("Handed back. %s", interrupted.result().message)
         finally:
             for task in tasks:
                 task.cancel()
@@ -114,6 +125,8 @@ class Attempt:
         except BadRequest as refusal:  # the API accepted the request, so that API was of another release
             message = f"The job was submitted to a later release of Muster, and this one cannot run it. {refusal}"
             return Outcome(error=JobError(code=ErrorCode.BAD_INPUT, message=message))
+        except WrongState as refusal:
+            return Outcome(error=JobError(code=ErrorCode.BAD_INPUT, message=str(refusal)))
         except StorageFailed as failure:
             return Outcome(error=as_job_error(failure))
         except Exception as error:
@@ -131,7 +144,7 @@ class Attempt:
         self._redact_result.learn(sure)
         return parse_job(self._claim.request), secrets
 
-    async def _requeue(self, requeue: Callable[..., bool], cause: str) -> None:
+    async def _requeue(self, requeue: Callable[..., bool], cause: str | Interruption) -> None:
         if self._collector and not self._context.store.cause:
             with suppress(StorageFailed):  # The receipts stay for the next attempt.
                 await self._collector.collect()

@@ -21,7 +21,8 @@ class Occupancy(NamedTuple):
     """What the scheduler tells the API of the cluster."""
 
     nodes: list[Node]
-    running: list[Placement]
+    running: list[tuple[str, Placement]]
+    """Each with its job's owner."""
     warm: list[WarmGang]
     avoided: dict[str, Avoidance]
     store_outage: str | None

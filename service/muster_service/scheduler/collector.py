@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from muster_service.store import attempts, saved_files
+from muster_service.store import attempts, saved_files, usage
 from muster_service.store.attempts import Fence
 from muster_service.store.database import Database, retry_until_available
 from muster_workers.base import channel
@@ -41,6 +41,7 @@ class Collector:
         self._store = store
         self._job_id = job_id
         self._fence = fence
+        self._checkpoint_bytes = 0
         self._lock = asyncio.Lock()
 
     async def take_over(self, earlier_jobs: Sequence[str]) -> None:
@@ -68,6 +69,7 @@ class Collector:
             files = await self._files("log", "curves")
             if merged := await self._in_thread(lambda: self._merged_logs(files)) if files else None:
                 await self._record([merged])
+            await self._count_checkpoints()
 
     async def keep_collecting(self, has_saved: asyncio.Event, shortest_pause_s: float) -> None:
         """Collect whenever the event is set, and first what a lost attempt may have left."""
@@ -88,6 +90,13 @@ class Collector:
 
     async def saved_bytes(self) -> int:
         return sum(stored.size for stored in saved_files.artifacts_from(await self._files()).values())
+
+    async def _count_checkpoints(self) -> None:
+        folder = layout.checkpoints_folder(self._job_id)
+        size = await self._in_thread(lambda: sum(file.size for file in self._storage.walk(folder)))
+        if size != self._checkpoint_bytes:
+            await retry_until_available(self._database.write, usage.count_checkpoints, self._fence.seq, size)
+            self._checkpoint_bytes = size
 
     @property
     def _storage(self) -> Storage:

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 class Membership:
     def __init__(self, deployment: Deployment, database: Database) -> None:
         settings = deployment.settings
-        self._member = Member(deployment.cluster_name, settings.installation, settings.drain_s)
+        self._member = Member(deployment.cluster_name, settings.installation, settings.drain_s, settings.retention_s)
         self._lease_s = settings.lease_s
         self._database = database
         self._usage: Usage | None = None
@@ -55,7 +55,7 @@ class Membership:
 
 def _usage(nodes: Sequence[Node], busy: Sequence[Placement], warm: Sequence[Placement]) -> Usage:
     def held(gangs: Sequence[Placement]) -> Amount:
-        return sum((amount for gang in gangs for amount in gang.by_node.values()), Amount())
+        return sum((gang.total for gang in gangs), Amount())
 
     uses = {"busy": held(busy), "warm": held(warm), "other": sum((node.external for node in nodes), Amount())}
     total = sum((node.total for node in nodes), Amount())

@@ -24,17 +24,20 @@ from muster_service.gangs.node_actors import NodeActors
 from muster_service.gangs.pool import WarmPool
 from muster_service.gangs.store_outages import StoreProbe
 from muster_service.policy.admission import Policy
+from muster_service.policy.decision import Decision
 from muster_service.policy.packing import Placement, nodes_at_most
 from muster_service.scheduler import finalize
-from muster_service.scheduler.assignments import grace_s_of
-from muster_service.scheduler.attempt import Attempt, AttemptContext
+from muster_service.scheduler.attempt import AttemptContext
 from muster_service.scheduler.cluster_snapshot import ClusterSnapshot, Occupancy
+from muster_service.scheduler.launch import Launch
 from muster_service.scheduler.leases import Leases
 from muster_service.scheduler.membership import Membership
 from muster_service.scheduler.service_log import open_log
 from muster_service.settings import Deployment
 from muster_service.store import attempts, caps, controlled, queue
-from muster_service.store.database import Database, DatabaseUnavailable, retry_until_available
+from muster_service.store.attempts import Interruption
+from muster_service.store.counters import Cause
+from muster_service.store.database import Database, DatabaseUnavailable
 from muster_workers.base import logs, outages
 from muster_workers.base.messages import RankSettings
 
@@ -44,7 +47,8 @@ _POLL_S = 0.25  # polling is only a fallback, since the API and ending jobs wake
 _MAINTENANCE_S = 1  # this is also the polling interval while no job waits
 _JOBS_PER_SUBQUEUE = 32
 _FULL_SCAN_S = 5
-_PREEMPTION_TIMEOUT_S = 15
+_PLACES_S = 2  # Each start moves every job up, and rewriting all their reasons each time would cost too much.
+_HAND_BACK_TIMEOUT_S = 15
 
 
 class Scheduler:
@@ -67,18 +71,15 @@ class Scheduler:
         self._node_actors = NodeActors(rank_settings, settings.warm_idle_s)
         self._database = Database(settings.database.get_secret_value())
         self._membership = Membership(deployment, self._database)
-        self._policy = Policy(settings.overtake_s, nodes_at_most(settings.node_groups))
+        self._policy = Policy(settings.overtake_s, nodes_at_most(settings.node_groups), settings.preempt_after_s)
         self._snapshot = ClusterSnapshot()
         self._pool = WarmPool(settings.warm_idle_s)
-        self._running: dict[str, Gang] = {}
-        self._owners: dict[str, str] = {}
-        self._grace_s: dict[str, float] = {}
+        self._running: dict[str, Launch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._maintenance_due = self._full_scan_due = 0.0
+        self._maintenance_due = self._full_scan_due = self._places_due = 0.0
         self._woken = asyncio.Event()
         self._endings = 0
         self._ending_event = asyncio.Event()
-        self._preemption: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._finalize_due = asyncio.Event()
         at_most = nodes_at_most(settings.node_groups)
         self._controllers = Controllers(
@@ -142,13 +143,13 @@ class Scheduler:
         if not self._snapshot.nodes:
             await self._snapshot.refresh(self._reserved)
         warm = [WarmGang(resources=gang.placement.shape, idle_s=idle) for gang, idle in self._pool.idle_s().items()]
-        running = [gang.placement for gang in self._running.values() if gang.reserved]
+        running = [(each.job.owner, each.gang.placement) for each in self._running.values() if each.gang.reserved]
         avoided = self._policy.health.avoided(time.monotonic())
         return Occupancy(self._snapshot.nodes, running, warm, avoided, self._store.cause)
 
     async def time_to_stop_s(self) -> float:
         """Return how long the running jobs may take to stop, with their grace periods."""
-        return _PREEMPTION_TIMEOUT_S + max(self._grace_s.values(), default=0)
+        return _HAND_BACK_TIMEOUT_S + max((each.grace_s for each in self._running.values()), default=0)
 
     async def drain(self, wait_s: float) -> None:
         """Stop starting jobs, give the running ones `wait_s` to end, and requeue the rest."""
@@ -158,7 +159,7 @@ class Scheduler:
         self._snapshot.demand({})
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=wait_s)
-        self._preempt_all("The service is stopping")
+        self._hand_back_all("The service is stopping")
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=await self.time_to_stop_s())
         self._pool.release_all()
@@ -166,10 +167,9 @@ class Scheduler:
         with suppress(DatabaseUnavailable):
             await self._membership.leave()
 
-    def _preempt_all(self, cause: str) -> None:
-        """Preempt every attempt that has been launched so far, which requeues its job."""
-        self._preemption.set_result(cause)
-        self._preemption = asyncio.get_running_loop().create_future()
+    def _hand_back_all(self, cause: str) -> None:
+        for launch in self._running.values():
+            launch.interrupt(Interruption(Cause.HANDED_BACK, cause))
 
     async def _loop(self) -> None:
         last_error = None
@@ -195,54 +195,70 @@ class Scheduler:
         if with_maintenance:
             await self._maintain()
         # A job that we are about to claim, or have only just ended, may still read as queued.
-        launched = {job_id: (self._owners[job_id], gang.placement.shape) for job_id, gang in self._running.items()}
-        waiting, allowances, gangless, must_settle = await self._database.read(_read_queue, launched)
+        launches = dict(self._running)
+        launched = {job_id: (each.job.owner, each.gang.placement.shape) for job_id, each in launches.items()}
+        may_grow = any(each.could_grow for each in launches.values())
+        waiting, allowances, gangless, must_settle = await self._database.read(_read_queue, launched, may_grow)
         if must_settle or await self._has_overlooked_dependants():
             await self._database.write(queue.settle_dependants)
             self._full_scan_due = 0  # each call settles a limited number, so scan again
             self._announce()
-            waiting, allowances, gangless, _ = await self._database.read(_read_queue, launched)
+            waiting, allowances, gangless, _ = await self._database.read(_read_queue, launched, may_grow)
         if self._membership.is_superseded:
-            waiting, gangless = [], {}
+            waiting, gangless, may_grow = [], {}, False
         self._controllers.update(gangless)
         self._has_work = bool(waiting or self._running)
         if reason := self._store.waiting_reason:
-            await self._store_reasons(waiting, {job.id: reason for job in waiting})
-        elif waiting:
-            await self._start_jobs(waiting, allowances, with_maintenance=with_maintenance)
-        if reason or not waiting:
+            await self._store_reasons({job.id: reason for job in waiting if job.waiting_reason != reason})
+        elif waiting or may_grow:
+            decision = self._decide(waiting, launches, allowances)
+            self._carry_out(decision, waiting, with_maintenance=with_maintenance)
+            await self._store_reasons(self._changed_reasons(decision, waiting))
+        if reason or not (waiting or may_grow):
             self._snapshot.demand({})
         return bool(waiting)
 
-    async def _start_jobs(
-        self, waiting: Sequence[queue.Queued], allowances: Mapping[str, caps.Allowance], *, with_maintenance: bool
-    ) -> None:
-        alive = [gang for gang in self._running.values() if not gang.killed]
-        decision = self._policy.decide(
-            waiting,
-            self._snapshot.nodes,
-            [gang.placement for gang in alive],
-            {gang: gang.placement for gang in self._pool.idle_s()},
-            allowances,
-            time.monotonic(),
-        )
-        if decision.cold_starts or not all(gang.reserved for gang in alive):
+    def _decide(
+        self, waiting: Sequence[queue.Queued], launches: Mapping[str, Launch], allowances: Mapping[str, caps.Allowance]
+    ) -> Decision[Gang]:
+        # An interrupted job counts until the queue shows it, or the policy would forget what it has promised.
+        running = [
+            launch.as_running()
+            for job_id, launch in launches.items()
+            if launch.is_interrupted or (job_id in self._running and not launch.gang.killed)
+        ]
+        warm = {gang: gang.placement for gang in self._pool.idle_s()}
+        return self._policy.decide(waiting, self._snapshot.nodes, running, warm, allowances, time.monotonic())
+
+    def _carry_out(self, decision: Decision[Gang], waiting: Sequence[queue.Queued], *, with_maintenance: bool) -> None:
+        is_placing = decision.cold_starts or not all(gang.reserved or gang.killed for gang in self._busy())
+        if is_placing or self._policy.promises:
             self._snapshot.demand({})  # or a demand group might take the room first
         elif with_maintenance or not decision.unmet:
             self._snapshot.demand(decision.unmet, decision.avoiding)
         for gang in decision.evictions:
             self._pool.take(gang).kill()
+        for job_id, workers in decision.stops.items():
+            self._running[job_id].resize(workers)
         for job in waiting:
             if job.id in decision.warm_starts:
                 self._launch(job, self._pool.take(decision.warm_starts[job.id]))
             elif job.id in decision.cold_starts:
                 self._launch(job, Gang(decision.cold_starts[job.id], self._node_actors))
-        await self._store_reasons(waiting, decision.reasons)
 
-    async def _store_reasons(self, waiting: Sequence[queue.Queued], reasons: Mapping[str, str]) -> None:
-        known = {job.id: job.waiting_reason for job in waiting}
-        if changed := {job_id: reason for job_id, reason in reasons.items() if reason != known[job_id]}:
-            await self._database.write(queue.set_waiting_reasons, changed)
+    def _changed_reasons(self, decision: Decision[Gang], waiting: Sequence[queue.Queued]) -> dict[str, str]:
+        """Return the reasons to store: at once those with a new cause, and now and then those with a new place."""
+        stored = {job.id: job.waiting_reason or "" for job in waiting}
+        if time.monotonic() >= self._places_due:
+            self._places_due, due = time.monotonic() + _PLACES_S, list(decision.reasons)
+        else:
+            due = [job_id for job_id, cause in decision.reasons.items() if not stored[job_id].startswith(cause)]
+        reasons = decision.full_reasons() if due else {}
+        return {job_id: reasons[job_id] for job_id in due if reasons[job_id] != stored[job_id]}
+
+    async def _store_reasons(self, reasons: Mapping[str, str]) -> None:
+        if reasons:
+            await self._database.write(queue.set_waiting_reasons, reasons)
 
     async def _has_overlooked_dependants(self) -> bool:
         """Scan all blocked jobs every few seconds, since their parents may have ended while no scheduler ran."""
@@ -257,10 +273,10 @@ class Scheduler:
         await self._snapshot.refresh(self._reserved)
         live_nodes = {node.id for node in self._snapshot.nodes}
         self._pool.release_stale(live_nodes)
-        for gang in self._running.values():
+        for gang in self._busy():
             if gang.reserved and not gang.members and not live_nodes.issuperset(gang.placement.nodes):
                 gang.kill()  # its actors would wait for that node for ever
-        busy = [gang.placement for gang in self._running.values() if gang.reserved]
+        busy = [gang.placement for gang in self._busy() if gang.reserved]
         await self._membership.refresh(self._snapshot.nodes, busy, [gang.placement for gang in self._pool.idle_s()])
         if self._membership.is_superseded:
             self._pool.release_all()  # so that its nodes can go, and make room for the newer cluster's
@@ -268,7 +284,7 @@ class Scheduler:
         else:
             self._node_actors.release_stale(live_nodes, self._nodes_in_use())
         if self._membership.drain_is_over:
-            self._preempt_all("A newer cluster takes over")
+            self._hand_back_all("A newer cluster takes over")
         trusts = time.monotonic() >= self._trusts_leases_from
         recovered = await self._database.write(attempts.recover, self._name, self._running.keys(), trusts_leases=trusts)
         for job_id in recovered:
@@ -277,49 +293,38 @@ class Scheduler:
         if await self._database.write(attempts.fail_overdue) or recovered:
             self._announce()
 
+    def _busy(self) -> list[Gang]:
+        return [each.gang for each in self._running.values()]
+
     def _nodes_in_use(self) -> set[str]:
-        return {node for gang in (*self._running.values(), *self._pool.idle_s()) for node in gang.placement.nodes}
+        return {node for gang in (*self._busy(), *self._pool.idle_s()) for node in gang.placement.nodes}
 
     def _reserved(self) -> list[Placement]:
-        return [gang.placement for gang in (*self._running.values(), *self._pool.idle_s()) if gang.reserved]
+        return [gang.placement for gang in (*self._busy(), *self._pool.idle_s()) if gang.reserved]
 
     def _launch(self, job: queue.Queued, gang: Gang) -> None:
-        self._running[job.id], self._owners[job.id] = gang, job.owner
+        self._running[job.id] = launch = Launch(job, gang)
         with logs.about(job_id=job.id, owner=job.owner):
-            task = asyncio.create_task(self._run(job, gang, self._preemption))
+            task = asyncio.create_task(self._run(launch))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _run(self, job: queue.Queued, gang: Gang, preemption: asyncio.Future[str]) -> None:
-        """Claim and run the job once its whole gang has room, so that waiting for room costs no attempt."""
-        warm, lease_s = bool(gang.members), self._settings.lease_s
+    async def _run(self, launch: Launch) -> None:
         try:
-            if not await gang.get_ready() or preemption.done():
-                gang.kill()
-            elif claim := await retry_until_available(
-                self._database.write, attempts.claim, job.id, self._name, lease_s, gang=gang.id, warm=warm
-            ):
-                with logs.about(kind=claim.request["kind"], attempt=claim.fence.attempt):
-                    self._grace_s[job.id] = grace_s_of(claim)
-                    _log.info("Starting on %s, which is %s", gang.id, "warm" if warm else "new")
-                    await Attempt(claim, job.title, gang, self._attempt_context).run(preemption)
-        except Exception:
-            _log.exception("The attempt broke off")  # `recover` will requeue it
-            gang.kill()
+            await launch.run(self._name, self._attempt_context)
         finally:
-            del self._running[job.id], self._owners[job.id]
-            self._grace_s.pop(job.id, None)
-            if gang.reserved and gang.members:
-                self._pool.keep(gang)
+            del self._running[launch.job.id]
+            if launch.gang.reserved and launch.gang.members:
+                self._pool.keep(launch.gang)
             else:
-                gang.kill()
+                launch.gang.kill()
             self._signal_ending()
 
 
 def _read_queue(
-    connection: sa.Connection, launched: Mapping[str, tuple[str, Resources]]
+    connection: sa.Connection, launched: Mapping[str, tuple[str, Resources]], may_grow: bool
 ) -> tuple[list[queue.Queued], dict[str, caps.Allowance], dict[str, str], bool]:
     """Return the next jobs, their owners' allowances, the controllers' jobs, and whether dependants need settling."""
     waiting = [job for job in queue.heads(connection, _JOBS_PER_SUBQUEUE) if job.id not in launched]
-    allowances = caps.allowances(connection, launched) if waiting else {}
+    allowances = caps.allowances(connection, launched) if waiting or may_grow else {}
     return waiting, allowances, controlled.ready(connection), queue.has_dependants_to_settle(connection, thorough=False)

@@ -12,7 +12,8 @@ import sqlalchemy as sa
 from muster.wire.base import Params
 from muster.wire.jobs import ErrorCode, JobError, JobInfo, Progress, State
 from muster.wire.requests import JobRequest
-from muster_service.store import caps, counters, endings, queue, records
+from muster_service.store import caps, counters, endings, queue, records, usage
+from muster_service.store.counters import Cause
 from muster_service.store.database import Now
 from muster_service.store.schema import ACTIVE, UNENDED, artifacts, jobs, logs, requests
 from muster_workers.base.messages import Artifacts, Outcome
@@ -38,6 +39,7 @@ _CLAIM = (
         lease_until=Now() + sa.bindparam("lease_s", type_=sa.Double),
         waiting_reason=None,
         gang=sa.bindparam("on_gang"),
+        workers=sa.bindparam("on_workers"),
         dashboard_url=None,
         started_at=sa.func.coalesce(jobs.c.started_at, Now()),
         deadline=sa.func.coalesce(jobs.c.deadline, Now() + jobs.c.timeout_s),
@@ -92,6 +94,13 @@ class Lines(NamedTuple):
     """The attempt's last row that is known to be stored. Any rows after it are the first of `texts`."""
 
 
+class Interruption(NamedTuple):
+    """Why the scheduler stops an attempt that is doing well."""
+
+    cause: Cause
+    message: str
+
+
 class ClosedLog(NamedTuple):
     job: JobInfo
     log: str
@@ -100,16 +109,24 @@ class ClosedLog(NamedTuple):
 
 
 def claim(
-    connection: sa.Connection, job_id: str, scheduler: str, lease_s: float, *, gang: str = "", warm: bool = False
+    connection: sa.Connection,
+    job_id: str,
+    scheduler: str,
+    lease_s: float,
+    *,
+    gang: str = "",
+    warm: bool = False,
+    workers: int | None = None,
 ) -> Claim | None:
-    """Begin a new attempt, unless the job has left the queue or its owner has reached a cap.
+    """Begin a new attempt, unless the job has left the queue or its owner has reached a cap. `workers` is the gang's.
 
     A repeat by the same scheduler, for the same gang, gives the attempt that the first call began.
     """
-    values = {"job_id": job_id, "by": scheduler, "lease_s": lease_s, "on_gang": gang}
-    job = connection.execute(_CLAIM, values).first() if caps.admits(connection, job_id) else None
+    values = {"job_id": job_id, "by": scheduler, "lease_s": lease_s, "on_gang": gang, "on_workers": workers}
+    job = connection.execute(_CLAIM, values).first() if caps.admits(connection, job_id, workers) else None
     if job is not None:
         counters.count_attempt(connection, job.kind, job.waited_s, warm=warm)
+        usage.begin(connection, job._asdict())
     else:
         ours = jobs.c.id == job_id, jobs.c.state == State.STARTING, jobs.c.scheduler == scheduler, jobs.c.gang == gang
         renewed = jobs.update().where(*ours).values(lease_until=Now() + lease_s)
@@ -141,6 +158,7 @@ def close_log(connection: sa.Connection, fence: Fence, job_id: str, lines: Lines
     if not connection.scalar(sa.select(jobs.c.seq).where(still_open).with_for_update()):
         return None
     cursor = append_lines(connection, fence, lines)
+    usage.extend(connection, [(fence.seq, fence.attempt)])
     return ClosedLog(records.get(connection, job_id), records.log_page(connection, job_id).text, cursor)
 
 
@@ -196,6 +214,7 @@ def attach(connection: sa.Connection, fence: Fence, files: Artifacts) -> None:
     lacking = jobs.update().where(fence.is_latest, jobs.c.files_due.is_not(None))
     if connection.execute(lacking.values(files_due=None, lease_until=None)).rowcount:
         _insert_artifacts(connection, fence, files)
+        usage.count_artifacts(connection, fence.seq)
 
 
 def requeue(connection: sa.Connection, fence: Fence, fault: str) -> bool:
@@ -205,19 +224,23 @@ def requeue(connection: sa.Connection, fence: Fence, fault: str) -> bool:
         "not_before": _after_backoff(fence),
         "waiting_reason": f"pausing before attempt {fence.attempt + 1}. {fault}",
     }
-    return _interrupt(connection, fence, again, lost=True)
+    return _interrupt(connection, fence, again, Cause.LOST)
 
 
 def requeue_for_outage(connection: sa.Connection, fence: Fence, cause: str) -> bool:
     """Requeue the job because a service that it needs is away, with exponential backoff. This uses up no attempt."""
     again = {"not_before": _after_backoff(fence), "waiting_reason": f"waiting to try again. {cause}"}
-    return _interrupt(connection, fence, again, lost=False)
+    return _interrupt(connection, fence, again, Cause.HANDED_BACK)
 
 
-def requeue_preempted(connection: sa.Connection, fence: Fence, cause: str) -> bool:
-    """Requeue the job because its cluster is stopping or being replaced. This uses up no attempt."""
-    again = {"not_before": Now(), "waiting_reason": f"waiting to resume. {cause}"}
-    return _interrupt(connection, fence, again, lost=False)
+def requeue_interrupted(connection: sa.Connection, fence: Fence, interruption: Interruption) -> bool:
+    """Requeue the job to free its room, or to change its size. This uses up no attempt."""
+    again = {
+        "not_before": Now(),
+        "waiting_reason": f"waiting to resume. {interruption.message}",
+        "preemptions": jobs.c.preemptions + int(interruption.cause == Cause.PREEMPTED),
+    }
+    return _interrupt(connection, fence, again, interruption.cause)
 
 
 def recover(
@@ -269,10 +292,10 @@ def _after_backoff(fence: Fence) -> sa.ColumnElement[float]:
     return Now() + min(0.25 * float(2 ** min(fence.attempt, 10)), _LONGEST_BACKOFF_S)
 
 
-def _interrupt(connection: sa.Connection, fence: Fence, values: dict[str, Any], *, lost: bool) -> bool:
+def _interrupt(connection: sa.Connection, fence: Fence, values: dict[str, Any], cause: Cause) -> bool:
     queued = jobs.update().where(fence.holds).values(_BACK_IN_QUEUE | values)
     if kind := connection.scalar(queued.returning(jobs.c.kind)):
-        counters.count_interruption(connection, kind, lost=lost)
+        counters.count_interruption(connection, kind, cause)
     return kind is not None
 
 

@@ -1,8 +1,8 @@
 """Each owner's quotas, called caps. A check locks the owner's row, so that it holds across replicas and schedulers."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
@@ -21,7 +21,7 @@ _OF_A_JOB = (
     .with_for_update(of=caps)
 )
 _QUEUED = sa.select(sa.func.count()).where(jobs.c.owner == sa.bindparam("owner"), jobs.c.state == State.QUEUED)
-_CPU_TOLERANCE = 1e-6  # 3 x 1.1 CPUs is within a cap of 3.3
+_TOLERANCE = 1e-6  # 3 x 1.1 CPUs is within a cap of 3.3
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,41 @@ class Allowance:
     caps: Caps
     cpus: float = 0
     gpus: int = 0
+    memory_gb: float = 0
 
-    def taking(self, shape: Resources) -> "Allowance":
-        """Return this allowance with a gang of this shape counted against it."""
-        # However little a rank reserves, it runs a whole thread.
-        cpus, gpus = shape.workers * max(shape.cpus_per_worker, 1), shape.workers * shape.gpus_per_worker
-        return Allowance(self.caps, self.cpus + cpus, self.gpus + gpus)
+    def taking(self, shape: Resources, workers: int | None = None) -> "Allowance":
+        """Return this allowance with a gang counted against it, or so many of its workers, or so many fewer."""
+        workers = shape.fewest_workers if workers is None else workers
+        return replace(
+            self,
+            cpus=self.cpus
+            + workers * max(shape.cpus_per_worker, 1),  # However little a rank reserves, it runs a thread.
+            gpus=self.gpus + workers * shape.gpus_per_worker,
+            memory_gb=self.memory_gb + workers * (shape.memory_gb_per_worker or 0),
+        )
+
+    def most_workers(self, shape: Resources) -> int:
+        """Return how many of the shape's workers the caps allow."""
+        counts = range(1, shape.workers + 1)
+        return bisect_left(counts, True, key=lambda workers: bool(self.exceeded_cap(shape, workers)))
 
     def unused(self) -> "Allowance":
         """Return the same caps, with nothing counted against them."""
         return Allowance(self.caps)
 
-    def exceeded_cap(self, shape: Resources) -> str | None:
+    def exceeded_cap(self, shape: Resources, workers: int | None = None) -> str | None:
         """Describe the cap that a gang of this shape would exceed, or return None."""
-        limits, after = self.caps, self.taking(shape)
+        limits, after = self.caps, self.taking(shape, workers)
         if shape.gpus_per_worker and limits.gpus is not None and after.gpus > limits.gpus:
             return f"{limits.owner}'s cap of {limits.gpus} GPUs"
-        if limits.cpus is not None and after.cpus > limits.cpus + _CPU_TOLERANCE:
+        if limits.cpus is not None and after.cpus > limits.cpus + _TOLERANCE:
             return f"{limits.owner}'s cap of {limits.cpus:g} CPUs"
+        if (
+            shape.memory_gb_per_worker
+            and limits.memory_gb is not None
+            and after.memory_gb > limits.memory_gb + _TOLERANCE
+        ):
+            return f"{limits.owner}'s cap of {limits.memory_gb:g} GB of memory"
         return None
 
 
@@ -81,15 +98,21 @@ def allowances(connection: sa.Connection, launched: Mapping[str, tuple[str, Reso
     return {limits.owner: _left(connection, limits, launched) for limits in list_all(connection)}
 
 
-def admits(connection: sa.Connection, job_id: str) -> bool:
+def admits(connection: sa.Connection, job_id: str, workers: int | None) -> bool:
     row = connection.execute(_OF_A_JOB, {"job_id": job_id}).mappings().first()
     return row is None or not _left(connection, Caps(**row), {}).exceeded_cap(
-        Resources.model_validate_json(row["shape"])
+        Resources.model_validate_json(row["shape"]), workers
     )
 
 
 def _left(connection: sa.Connection, limits: Caps, launched: Mapping[str, tuple[str, Resources]]) -> Allowance:
-    active = sa.select(jobs.c.id, jobs.c.shape).where(jobs.c.owner == limits.owner, jobs.c.state.in_(ACTIVE))
-    shapes = {row.id: Resources.model_validate_json(row.shape) for row in connection.execute(active)}
-    shapes |= {job_id: shape for job_id, (owner, shape) in launched.items() if owner == limits.owner}
-    return reduce(Allowance.taking, shapes.values(), Allowance(limits))
+    allowance = Allowance(limits)
+    if limits.cpus is limits.gpus is limits.memory_gb is None:
+        return allowance
+    active = sa.select(jobs.c.id, jobs.c.shape, jobs.c.workers)
+    for job in connection.execute(active.where(jobs.c.owner == limits.owner, jobs.c.state.in_(ACTIVE))):
+        if job.id not in launched:
+            allowance = allowance.taking(Resources.model_validate_json(job.shape), job.workers)
+    for owner, shape in launched.values():
+        allowance = allowance.taking(shape) if owner == limits.owner else allowance
+    return allowance

@@ -25,6 +25,7 @@ class Member(NamedTuple):
     name: str
     installation: str | None
     drain_s: float
+    retention_s: float | None = None
 
 
 class Usage(BaseModel):
@@ -42,8 +43,8 @@ class Alive(NamedTuple):
 
 def heartbeat(connection: sa.Connection, member: Member, lease_s: float, usage: Usage) -> None:
     """Mark the cluster as alive. It keeps `first_seen`, so that an outage cannot make an older cluster the newer."""
-    values = {"alive_until": Now() + lease_s, "usage": usage.model_dump()}
-    insert = insert_for(connection, clusters).values(**member._asdict(), first_seen=Now(), **values)
+    values = {"alive_until": Now() + lease_s, "usage": usage.model_dump(), "retention_s": member.retention_s}
+    insert = insert_for(connection, clusters).values(member._asdict() | values | {"first_seen": Now()})
     connection.execute(insert.on_conflict_do_update(index_elements=[clusters.c.name], set_=values))
 
 

@@ -27,6 +27,15 @@ class Name(StrEnum):
     ARTIFACT_BYTES = "artifact_bytes"
 
 
+class Cause(StrEnum):
+    """Why an attempt has put its job back in the queue."""
+
+    LOST = "lost"
+    HANDED_BACK = "handed_back"
+    PREEMPTED = "preempted"
+    RESIZED = "resized"
+
+
 class Key(NamedTuple):
     name: str
     kind: str
@@ -40,8 +49,8 @@ def count_attempt(connection: sa.Connection, kind: str, waited_s: float, *, warm
     _add(connection, {Key(Name.ATTEMPTS, kind, "warm" if warm else "cold"): 1} | _observed(Name.WAIT, kind, waited_s))
 
 
-def count_interruption(connection: sa.Connection, kind: str, *, lost: bool) -> None:
-    _add(connection, {Key(Name.INTERRUPTIONS, kind, "lost" if lost else "handed_back"): 1})
+def count_interruption(connection: sa.Connection, kind: str, cause: Cause) -> None:
+    _add(connection, {Key(Name.INTERRUPTIONS, kind, cause): 1})
 
 
 def count_endings(connection: sa.Connection, ended: Iterable[Mapping[Any, Any]], artifact_bytes: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from muster.wire.jobs import JobInfo, State
-from muster_service.store import counters, records, scores, search, webhooks
+from muster_service.store import counters, records, scores, search, usage, webhooks
 from muster_service.store.database import Now
 from muster_service.store.schema import UNENDED, jobs, requests
 
@@ -32,6 +32,7 @@ def end(
     connection: sa.Connection, where: sa.ColumnElement[bool], state: State, artifact_bytes: int = 0, **values: Any
 ) -> bool:
     """End the matching jobs, and return whether there were any. Every change to a final state goes through here."""
+    values |= {"artifact_bytes": artifact_bytes} if artifact_bytes else {}
     ending = jobs.update().where(where).values(_ENDING | {"state": state} | values)
     ended = [dict(job) for job in connection.execute(ending.returning(jobs)).mappings()]
     counters.count_endings(connection, ended, artifact_bytes)
@@ -66,6 +67,7 @@ def index_earlier_jobs(connection: sa.Connection) -> None:
         if not job["end_is_indexed"]:
             connection.execute(row.values(end_is_indexed=has_ended, export_due=job["finished_at"]))
             if has_ended:
+                usage.add_earlier_job(connection, job)
                 _index_end(connection, dict(job))
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 
 from muster.wire.jobs import State
+from muster_service.store import usage
 from muster_service.store.attempts import Fence, Lines, append_lines
 from muster_service.store.database import Now
 from muster_service.store.schema import ACTIVE, jobs, logs
@@ -64,6 +65,8 @@ def record(connection: sa.Connection, beats: Sequence[Beat], lease_s: float) -> 
     if stopping:
         renewal = jobs.update().where(_THESE).values(lease_until=Now() + lease_s, files_due=Now() + lease_s)
         connection.execute(renewal, {"jobs": stopping})
+    renewed = {*due, *stopping}
+    usage.extend(connection, ((fence.seq, fence.attempt) for fence, _, _ in current if fence.seq in renewed))
     printed = [beat for beat in current if beat.lines.texts]
     cursors = _append_all(connection, printed)
     return answers | {beat.fence: answers[beat.fence]._replace(cursor=cursors[beat.fence.seq]) for beat in printed}

@@ -22,7 +22,7 @@ def page(
     """Return the best `limit` jobs of the next few tables. Without `metric`, each job counts with its main one."""
     name, direction = with_direction(metric or "")
     by_main = [] if name else [scores.c.is_main == sa.true()]
-    wanted = by_main + ([] if filters.owner is None else [scores.c.owner == filters.owner])
+    wanted = [*by_main, search.of_owner(filters, scores.c.job, scores.c.owner)]
     newest = sa.func.max(scores.c.job)
     boards = sa.select(scores.c.board, newest.label("newest"), sa.func.count().label("total"))
     boards = boards.where(

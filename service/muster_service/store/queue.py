@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from muster.wire.jobs import ErrorCode, JobError, Resources, State
+from muster.wire.cluster import WaitingJob
+from muster.wire.jobs import ErrorCode, JobError, JobInfo, Resources, State
+from muster.wire.kinds import is_preemptible
 from muster_service.store import endings
 from muster_service.store.database import Now
-from muster_service.store.schema import UNSUCCESSFUL, dependencies, jobs
+from muster_service.store.schema import UNSUCCESSFUL, dependencies, jobs, requests
 from muster_service.store.submissions import IN_LINE
 
 _RECENT_S = 10
@@ -30,6 +32,7 @@ _UNSUCCESSFUL = _parent.c.state.in_(UNSUCCESSFUL)
 _A_PARENT_FAILED = _BLOCKED & _PARENTS.where(_UNSUCCESSFUL).exists()
 _PARENTS_SUCCEEDED = _BLOCKED & ~_PARENTS.where(_parent.c.state != State.SUCCEEDED).exists()
 
+_FOR_THE_POLICY = ("id", "seq", "priority", "kind", "name", "waiting_reason", "preemptible", "shared_with")
 _SUBQUEUE = (jobs.c.shape, jobs.c.owner)
 _IN_SHAPE = jobs.c.shape == sa.bindparam("shape")
 _NEXT_OWNER = (
@@ -37,7 +40,8 @@ _NEXT_OWNER = (
 )
 _NEXT_SHAPE = sa.select(*_SUBQUEUE).where(_READY, jobs.c.shape > sa.bindparam("shape")).order_by(*_SUBQUEUE).limit(1)
 _FIRST_IN_SUBQUEUE = (
-    sa.select(jobs.c.id, jobs.c.seq, jobs.c.priority, jobs.c.kind, jobs.c.name, jobs.c.waiting_reason)
+    sa.select(*(jobs.c[name] for name in _FOR_THE_POLICY), requests.c.confined)
+    .join_from(jobs, requests)
     .where(_READY, _IN_SHAPE, jobs.c.owner == sa.bindparam("owner"), jobs.c.not_before <= Now())
     .order_by(jobs.c.priority.desc(), jobs.c.seq)
     .limit(sa.bindparam("most"))
@@ -58,6 +62,14 @@ class Queued:
     owner: str
     waiting_reason: str | None = None
     title: str = ""
+    priority: int = 0
+    seq: int = 0
+    """A lower one is older."""
+    preemptible: bool = False
+    by_admin: bool = False
+    is_shared: bool = False
+    hides_more: bool = False
+    """Whether its subqueue may go on behind it, unread."""
 
 
 def heads(connection: sa.Connection, per_subqueue: int) -> list[Queued]:
@@ -71,11 +83,48 @@ def heads(connection: sa.Connection, per_subqueue: int) -> list[Queued]:
     while subqueue:
         shape, here = Resources.model_validate_json(subqueue.shape), subqueue._asdict()
         rows = connection.execute(_FIRST_IN_SUBQUEUE, here | {"most": per_subqueue}) if shape.workers else ()
-        for row in rows:
-            job = Queued(row.id, shape, subqueue.owner, row.waiting_reason, title_of(row.kind, row.id, row.name))
-            found.append(((-row.priority, row.seq), job))
+        for place, row in enumerate(rows, 1):
+            job = Queued(
+                row.id,
+                shape,
+                subqueue.owner,
+                row.waiting_reason,
+                title_of(row.kind, row.id, row.name),
+                row.priority,
+                row.seq,
+                preemptible=is_preemptible(row.kind, row.preemptible),
+                by_admin=not row.confined,
+                is_shared=bool(row.shared_with),
+                hides_more=place == per_subqueue,
+            )
+            found.append(job)
         subqueue = connection.execute(_NEXT_OWNER, here).first() or connection.execute(_NEXT_SHAPE, here).first()
-    return [job for _, job in sorted(found, key=lambda pair: pair[0])]
+    return sorted(found, key=lambda job: (-job.priority, job.seq))
+
+
+def with_place(connection: sa.Connection, job: JobInfo) -> JobInfo:
+    """Give a fuller waiting reason to a job that is too far back for the scheduler to have looked at it."""
+    own = connection.execute(sa.select(jobs.c.seq, jobs.c.shape).where(jobs.c.id == job.id)).first()
+    if own is None:
+        return job
+    is_ahead = (jobs.c.priority > job.priority) | ((jobs.c.priority == job.priority) & (jobs.c.seq < own.seq))
+    ahead = sa.select(sa.func.count()).where(_READY, jobs.c.owner == job.owner, is_ahead)
+    if not (count := connection.scalar(ahead)):
+        return job
+    reason = f"{IN_LINE}, behind {count:,} of {job.owner}'s jobs"
+    first = connection.execute(_FIRST_IN_SUBQUEUE, {"shape": own.shape, "owner": job.owner, "most": 1}).first()
+    if (
+        first and first.waiting_reason != IN_LINE and not job.shared_with
+    ):  # That reason may name one of the owner's jobs.
+        reason += f". The first of this shape says: {first.waiting_reason}"
+    return job.model_copy(update={"waiting_reason": reason})
+
+
+def first_waiting(connection: sa.Connection, owner: str | None, limit: int) -> list[WaitingJob]:
+    query = sa.select(jobs.c.id, jobs.c.name, jobs.c.owner, jobs.c.shape, jobs.c.waiting_reason).where(_READY)
+    query = query.where(sa.true() if owner is None else jobs.c.owner == owner)
+    rows = connection.execute(query.order_by(jobs.c.priority.desc(), jobs.c.seq).limit(limit)).mappings()
+    return [WaitingJob(**row, resources=Resources.model_validate_json(row["shape"])) for row in rows]
 
 
 def title_of(kind: str, job_id: str, name: str | None) -> str:
@@ -91,8 +140,8 @@ def depth(connection: sa.Connection) -> tuple[int, float]:
 
 
 def set_waiting_reasons(connection: sa.Connection, reasons: Mapping[str, str]) -> None:
-    for job_id, reason in sorted(reasons.items()):
-        connection.execute(jobs.update().where(jobs.c.id == job_id, _READY).values(waiting_reason=reason))
+    rows = [{"job_id": job_id, "waiting_reason": reason} for job_id, reason in sorted(reasons.items())]
+    connection.execute(jobs.update().where(jobs.c.id == sa.bindparam("job_id"), _READY), rows)
 
 
 def has_dependants_to_settle(connection: sa.Connection, *, thorough: bool = True) -> bool:

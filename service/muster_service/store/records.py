@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from muster.wire.jobs import JobInfo, JobPage, Progress, Resources, State
-from muster_service.store import schema, search
+from muster.wire.kinds import is_preemptible
+from muster_service.store import expiry, schema, search
 from muster_service.store.database import Now
 from muster_service.store.errors import NoSuchJob
 from muster_service.store.schema import UNENDED, artifacts, jobs, logs, requests, search_texts
@@ -21,7 +22,7 @@ _PAGE_BYTES = 2**23
 _IS_STOPPING = (jobs.c.state == State.CANCELLED) & jobs.c.files_due.is_not(None) & (jobs.c.lease_until > Now())
 _BEING_FINALIZED = _IS_STOPPING | (jobs.c.files_due.is_not(None) & (jobs.c.finished_at > Now() - _FINALIZE_WAIT_S))
 
-WHOLE_JOBS = sa.select(jobs, requests.c.request, requests.c.earlier_jobs).join_from(jobs, requests)
+WHOLE_JOBS = sa.select(jobs, requests.c.request, requests.c.earlier_jobs, expiry.EXPIRES_AT).join_from(jobs, requests)
 
 _WHOLE_JOB = WHOLE_JOBS.where(jobs.c.id == sa.bindparam("job_id"))
 
@@ -35,7 +36,7 @@ REQUESTS_AS_SENT = sa.select(
 # A large request is fetched by itself, once it is known that the page has room for it.
 _SMALL_REQUEST = sa.case((requests.c.request_bytes <= _INLINE_REQUEST_BYTES, requests.c.request))
 _LISTED_JOBS = sa.select(
-    jobs, _SMALL_REQUEST.label("request"), requests.c.request_bytes, requests.c.earlier_jobs
+    jobs, _SMALL_REQUEST.label("request"), requests.c.request_bytes, requests.c.earlier_jobs, expiry.EXPIRES_AT
 ).join_from(jobs, requests)
 
 
@@ -60,6 +61,9 @@ def job_info(row: Mapping[str, Any]) -> JobInfo:
             "retry_of": next(iter(row["earlier_jobs"]), None),
             "progress": _progress(row),
             "ranks": row["ranks"] or [],
+            "preemptible": is_preemptible(row["kind"], row["preemptible"]),
+            "shared_with": row["shared_with"] or [],
+            "stored_bytes": row["artifact_bytes"] + row["checkpoint_bytes"],
         }
     )
 
@@ -77,11 +81,6 @@ def ping(connection: sa.Connection) -> None:
 def as_sent(connection: sa.Connection, job_id: str) -> dict[str, Any]:
     """Return the job's row with its unredacted request."""
     return _row(connection, REQUESTS_AS_SENT.add_columns(jobs).join_from(requests, jobs), job_id)
-
-
-def check_owner(connection: sa.Connection, job_id: str, owner: str) -> None:
-    """Raise `NoSuchJob` unless the job is this owner's, so that another owner's job looks like a missing one."""
-    _row(connection, sa.select(jobs.c.seq).where(jobs.c.owner == owner), job_id)
 
 
 def get(connection: sa.Connection, job_id: str) -> JobInfo:
@@ -105,9 +104,10 @@ def page(
     state: State | None = None,
     kind: str | None = None,
     cursor: int | None = None,
+    ended_s_ago: float | None = None,
 ) -> JobPage:
     """Return a page of jobs, newest first. A page of huge requests ends early."""
-    query = _LISTED_JOBS
+    query = _LISTED_JOBS.where(search.of_owner(filters, jobs.c.seq, jobs.c.owner))
     order: sa.ColumnElement[int] = jobs.c.seq
     if filters.q:
         query = query.join(search_texts, search_texts.c.job == jobs.c.seq)
@@ -118,9 +118,11 @@ def page(
         query, order = query.join(labelled, labelled.c.job == jobs.c.seq), labelled.c.job
     if filters.parent is not None:
         query, order = query.where(jobs.c.seq.in_(search.jobs_of_sweep(filters.parent))), jobs.c.seq
-    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind), (jobs.c.owner, filters.owner):
+    for column, wanted in (jobs.c.state, state), (jobs.c.kind, kind):
         if wanted is not None:
             query = query.where(column == wanted)
+    if ended_s_ago is not None:
+        query = query.where(jobs.c.finished_at <= Now() - ended_s_ago)
     if cursor is not None:
         query = query.where(order < cursor)
     rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).mappings().all()
@@ -147,6 +149,11 @@ def parents(connection: sa.Connection, job_id: str) -> dict[str, State]:
 
 def count(connection: sa.Connection, wanted: Sequence[State]) -> int:
     return connection.execute(sa.select(sa.func.count()).where(jobs.c.state.in_(wanted))).scalar_one()
+
+
+def count_queued_by_owner(connection: sa.Connection) -> dict[str, int]:
+    query = sa.select(jobs.c.owner, sa.func.count()).where(jobs.c.state == State.QUEUED).group_by(jobs.c.owner)
+    return dict(connection.execute(query).all())
 
 
 def count_unended(connection: sa.Connection) -> dict[tuple[str, str], int]:

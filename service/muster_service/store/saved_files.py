@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 import sqlalchemy as sa
 
+from muster_service.store import usage
 from muster_service.store.attempts import Fence
 from muster_service.store.schema import artifacts, jobs, saved_files
 from muster_workers.base import channel
@@ -50,6 +51,7 @@ def record(connection: sa.Connection, fence: Fence, job_id: str, files: Sequence
         connection.execute(saved_files.delete().where(*same), rows)
         connection.execute(saved_files.insert(), rows)
         _update_artifacts(connection, fence, job_id, artifacts_from(after.values()))
+        usage.count_artifacts(connection, fence.seq)
     return sorted(_keys([*before.values(), *files]) - _keys(after.values()))
 
 

@@ -13,6 +13,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
     true,
 )
 
@@ -67,6 +68,13 @@ jobs = Table(
     Column("notification", _Json),
     Column("end_is_indexed", Boolean),  # null for a job from an earlier release, of which nothing is indexed yet
     Column("export_due", Double),  # when any scheduler may send it to MLflow; null before its end, and once it is there
+    Column("preemptible", Boolean),  # null for its kind's default
+    Column("preemptions", Integer, nullable=False, server_default="0"),
+    Column("workers", Integer),  # of an elastic job's latest attempt
+    Column("pinned", Boolean, nullable=False, server_default=false()),
+    Column("shared_with", _Json),  # for showing; `shares` decides
+    Column("artifact_bytes", BigInteger, nullable=False, server_default="0"),
+    Column("checkpoint_bytes", BigInteger, nullable=False, server_default="0"),
     sqlite_autoincrement=True,
 )
 Index("jobs_by_state", jobs.c.state, jobs.c.seq)
@@ -79,6 +87,7 @@ Index("jobs_by_files_due", jobs.c.files_due)
 Index("jobs_by_end", jobs.c.finished_at)
 Index("jobs_to_index", jobs.c.end_is_indexed, jobs.c.finished_at)
 Index("jobs_by_export_due", jobs.c.export_due)
+Index("jobs_with_sizes", jobs.c.owner, jobs.c.created_at, jobs.c.artifact_bytes, jobs.c.checkpoint_bytes)
 Index("jobs_in_queue", jobs.c.state, jobs.c.blocked, jobs.c.shape, jobs.c.owner, jobs.c.priority.desc(), jobs.c.seq)
 
 # Requests are kept out of `jobs`, since a request may be large and every heartbeat rewrites the job's row.
@@ -127,6 +136,39 @@ sweep_jobs = Table(
     _job_column(primary_key=False),
     Column("request_sha256", Text, nullable=False),
     Index("sweep_jobs_by_job", "job"),
+)
+
+shares = Table(
+    "shares",
+    metadata,
+    _job_column(),
+    Column("reader", Text, primary_key=True),  # an owner, or *
+    Index("shares_by_reader", "reader", "job"),
+)
+
+# A row outlives its job.
+attempt_usage = Table(
+    "attempt_usage",
+    metadata,
+    Column("job", BigInteger, primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("cpus", Double, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("began_at", Double, nullable=False),
+    Column("held_until", Double, nullable=False),  # it moves on with each renewal of the lease
+)
+
+removed_jobs = Table(
+    "removed_jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("shared_with", _Json),
+    Column("stored_bytes", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("removed_at", Double, nullable=False),
+    Column("cause", Text, nullable=False),
 )
 
 search_texts = Table("search_texts", metadata, _job_column(), Column("text", Text, nullable=False))
@@ -230,6 +272,9 @@ caps = Table(
     Column("cpus", Double),
     Column("gpus", Integer),
     Column("queued_jobs", Integer),
+    Column("memory_gb", Double),
+    Column("weight", Double),
+    Column("max_priority", Integer),
 )
 
 uploads = Table(
@@ -254,6 +299,7 @@ clusters = Table(
     Column("first_seen", Double, nullable=False),
     Column("alive_until", Double, nullable=False),
     Column("usage", _Json),
+    Column("retention_s", Double),
 )
 
 counter_rows = Table(

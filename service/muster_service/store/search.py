@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from muster_service.store import shares
 from muster_service.store.schema import jobs, labels, search_texts, sweep_jobs
 
 _SEARCHED_PARAMS = ("model", "data", "manifest", "entrypoint")
@@ -17,6 +18,19 @@ class Filters(NamedTuple):
     """A label whose value is None matches any value."""
     q: str = ""
     parent: str | None = None
+    shared: bool = False
+    """Whether the jobs that are shared with `owner` count too. Those of the sweep `parent` always do."""
+
+
+def of_owner(filters: Filters, job: sa.ColumnElement[int], owner: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    if filters.owner is None:
+        return sa.true()
+    return shares.is_readable(filters.owner, job, owner) if filters.shared or filters.parent else owner == filters.owner
+
+
+def add_labels(connection: sa.Connection, seq: int, own: Mapping[str, str]) -> None:
+    if own:
+        connection.execute(labels.insert(), [{"job": seq, "key": key, "value": value} for key, value in own.items()])
 
 
 def add_text(connection: sa.Connection, seq: int, request: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from muster.wire.jobs import JobInfo, Resources, State
 from muster.wire.notify import Notification
 from muster.wire.redaction import redact_json
 from muster.wire.requests import JobRequest, refusal
-from muster_service.store import caps, records, schema, search, uploads, webhooks
+from muster_service.store import caps, expiry, records, schema, search, shares, uploads, webhooks
 from muster_service.store.database import Now
 from muster_service.store.ids import new_id
 from muster_service.store.schema import UNSUCCESSFUL, jobs, requests
@@ -42,7 +42,7 @@ class Submission:
     resources: Resources
     owner: str
     confined: bool = True
-    """Whether the job may reach only its owner's jobs and the allowed paths."""
+    """Whether the job may reach only the jobs that its owner may read, and the allowed paths."""
     waiting_reason: str = IN_LINE
     earlier_jobs: list[str] = field(default_factory=list)
     idempotency: Idempotency | None = None
@@ -116,8 +116,7 @@ def insert(connection: sa.Connection, submission: Submission) -> JobInfo:
     for sha256 in sorted(set(submission.request.uploads())):
         if not uploads.attach(connection, submission.owner, sha256, job["seq"]):
             raise refusal("params", f"{submission.owner} has no complete upload {sha256}")
-    if labels := submission.request.labels:
-        connection.execute(schema.labels.insert(), [of_job | {"key": k, "value": v} for k, v in labels.items()])
+    search.add_labels(connection, job["seq"], submission.request.labels)
     if parents:
         rows = [of_job | {"parent": each.seq, "needs_success": _must_succeed(each, submission)} for each in parents]
         connection.execute(schema.dependencies.insert(), rows)
@@ -129,9 +128,13 @@ def _parents(connection: sa.Connection, submission: Submission) -> Sequence[Any]
     if not (ids := request.parents()):
         return []
     query = sa.select(jobs.c.seq, jobs.c.id, jobs.c.state, jobs.c.attempt).where(jobs.c.id.in_(ids))
-    found = connection.execute(query.where(jobs.c.owner == submission.owner) if submission.confined else query).all()
+    found = connection.execute(
+        query.where(shares.is_readable(submission.owner)) if submission.confined else query
+    ).all()
     for job_id in sorted(set(ids) - {parent.id for parent in found}):
-        raise refusal("after" if job_id in request.after else "params", f"there is no job {job_id!r:.80}")
+        why = expiry.why_gone(connection, job_id, submission.owner if submission.confined else None)
+        message = ". ".join(filter(None, [f"there is no job {job_id!r:.80}", why]))
+        raise refusal("after" if job_id in request.after else "params", message)
     return found
 
 
@@ -153,11 +156,13 @@ def _job_row(submission: Submission, parents: Sequence[Any]) -> dict[str, Any]:
         "name": submission.written["request"]["name"],
         "state": State.QUEUED,
         "priority": submission.request.priority,
+        "preemptible": submission.request.preemptible,
         "shape": submission.resources.model_dump_json(),
         "blocked": bool(awaited),
         "not_before": 0,
         "timeout_s": submission.request.timeout_s,
-        "attempt": 0,
+        **dict.fromkeys(["attempt", "preemptions", "artifact_bytes", "checkpoint_bytes"], 0),
+        "pinned": False,
         "parent": submission.parent,
         "notification": Notification().model_dump() if submission.request.notify else None,
         "end_is_indexed": False,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from muster.wire.jobs import JobInfo, State
-from muster_service.store import attempts, caps, records, retries, submissions
+from muster_service.store import attempts, caps, records, retries, shares, submissions
 from muster_service.store.errors import QueueFull
 from muster_service.store.schema import UNENDED, UNSUCCESSFUL, jobs, requests, sweep_jobs
 from muster_service.store.submissions import Submission
@@ -40,9 +40,9 @@ def counts(connection: sa.Connection, sweep: int) -> Counts:
 
 def add(connection: sa.Connection, sweep: Mapping[str, Any], children: Sequence[Child]) -> tuple[int, str | None]:
     """Add those of the consecutive children that the sweep lacks. Return how many, and why no more if that is so."""
-    running = sa.select(jobs.c.seq).where(jobs.c.seq == sweep["seq"], jobs.c.state == State.RUNNING)
+    running = sa.select(jobs.c.shared_with).where(jobs.c.seq == sweep["seq"], jobs.c.state == State.RUNNING)
     # With this lock, a cancel sees every job or comes first. A stronger one would deadlock with a dependant's submit.
-    if not connection.scalar(running.with_for_update(key_share=True)):
+    if not (current := connection.execute(running.with_for_update(key_share=True)).first()):
         return 0, "it has ended"
     made, limits = counts(connection, sweep["seq"]).made, caps.get(connection, sweep["owner"], lock=True)
     earlier_by_request = _earlier(connection, sweep, [child.request_sha256 for child in children])
@@ -60,7 +60,9 @@ def add(connection: sa.Connection, sweep: Mapping[str, Any], children: Sequence[
             retried = [earlier.id, *earlier.earlier_jobs] if earlier else []
             job_id = submissions.insert(connection, replace(child.submission, earlier_jobs=retried)).id
             line = f"Made job {job_id}" + (f", a retry of {earlier.id}" if earlier else "")
-        job = sa.select(jobs.c.seq).where(jobs.c.id == job_id).scalar_subquery()
+        job = connection.execute(sa.select(jobs.c.seq).where(jobs.c.id == job_id)).scalar_one()
+        if current.shared_with:
+            shares.put(connection, [job], current.shared_with)
         own = {"sweep": sweep["seq"], "position": child.position, "request_sha256": child.request_sha256}
         connection.execute(sweep_jobs.insert().values(job=job, **own))
         name = child.submission.written["request"]["name"]

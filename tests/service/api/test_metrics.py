@@ -4,7 +4,7 @@ from collections import Counter
 
 from muster.wire.jobs import JobError
 from muster_service.api.metrics import exposition
-from muster_service.store import attempts, clusters, counters, deletions, endings, schema
+from muster_service.store import clusters, counters, deletions, endings, schema
 from muster_service.store.clusters import Member, Usage
 from tests.support.kubernetes import CHART
 from tests.support.metrics import samples_in
@@ -21,7 +21,7 @@ def test_counters_match_the_jobs_whatever_is_compacted_or_deleted(store):
         job = store.add()
         child = store.add(after=[job])
         for _ in range(chance.randrange(3)):
-            store.do(attempts.requeue_preempted, store.claim(job), "stopping")
+            store.interrupt(store.claim(job))
             attempts_begun += 1
         if chance.random() < 0.7:
             store.publish(store.claim(job), error=chance.choice([None, JobError(code="storage", message="")]))

@@ -16,7 +16,7 @@ from muster._text.summary import title_of
 from muster.wire.access import Caps
 from muster.wire.jobs import NO_GANG, JobError, Progress
 from muster.wire.kinds.sweep import SweepResult
-from muster.wire.requests import parse_job
+from muster.wire.requests import JobChanges, parse_job
 from muster_service.controllers.base import ControllerContext
 from muster_service.controllers.ranking import LEVEL, corrected
 from muster_service.controllers.runner import Controllers, controller_of
@@ -25,14 +25,18 @@ from muster_service.settings import Settings
 from muster_service.store import (
     attempts,
     caps,
+    changes,
+    clusters,
     controlled,
     deletions,
     endings,
+    expiry,
     queue,
     records,
     saved_files,
     submissions,
 )
+from muster_service.store.clusters import Member, Usage
 from muster_service.store.errors import WrongState
 from muster_service.store.search import Filters
 from muster_workers.base.messages import Outcome
@@ -208,14 +212,39 @@ def test_cancel_retry_and_delete_reach_its_jobs(store, storage, scheduler):
         for job in jobs[1:]:
             score(store, storage, job.id, [0, 0])
         assert ended(store, second).result["best"]["job"] == done
-    assert set(store.do(deletions.expired, -1)) == {first, second}
-    assert store.do(deletions.delete, first) == [first, broken, running, waiting]
+    assert set(store.do(expiry.expired, -1)) == {first, second}
+    assert [job.id for job in store.do(deletions.delete, first)] == [first, broken, running, waiting]
     assert store.get(done).parent == second
     needs_it = store.add(after=[done])
     with pytest.raises(WrongState, match=f"{needs_it} depends on job {done}"):
         store.do(deletions.delete, second)
     store.do(endings.cancel, needs_it), store.do(deletions.delete, second)
     assert [job.id for job in store.do(records.page, limit=9).jobs] == [needs_it]
+
+
+def test_its_jobs_are_shared_and_expire_with_it_and_a_pinned_one_outlives_it(store, storage, scheduler):
+    def change(job_id, **fields):
+        store.do(changes.apply, job_id, JobChanges(**fields))
+
+    store.do(clusters.heartbeat, Member("one", None, 0, 100), 600, Usage())
+    change(sweep_id := sweep(store, 2, preemptible=False), shared_with=["b"])
+    with scheduler():
+        best, other = children(store, sweep_id, 2)
+        score(store, storage, best.id, [1])
+        assert (best.shared_with, best.preemptible, store.get(best.id).expires_at) == (["b"], False, None)
+        score(store, storage, other.id, [0])
+        assert ended(store, sweep_id).expires_at == store.get(best.id).expires_at is not None
+    change(sweep_id, shared_with=[], pinned=True)
+    assert [(job.shared_with, job.expires_at) for job in children(store, sweep_id)] == [([], None)] * 2
+    with pytest.raises(WrongState, match="or its sweep is"):
+        store.do(deletions.delete, other.id, deletions.Order(spares_pinned=True))
+    change(best.id, pinned=True)
+    for dry_run in (True, False):
+        deleted = store.do(deletions.delete, sweep_id, deletions.Order(dry_run=dry_run))
+        assert ([job.id for job in deleted], store.get(best.id).parent) == (
+            [sweep_id, other.id],
+            sweep_id if dry_run else None,
+        )
 
 
 def test_a_retry_takes_a_job_that_was_retried_by_hand_and_says_if_the_code_has_changed(store, storage, scheduler):

@@ -12,13 +12,14 @@ from muster.wire.jobs import JobError, Progress
 from muster_service.gangs.clock import Clock
 from muster_service.gangs.store_outages import StoreProbe
 from muster_service.scheduler import attempt
+from muster_service.scheduler.launch import Launch
 from muster_service.scheduler.leases import Leases
-from muster_service.scheduler.scheduler import Scheduler
 from muster_service.settings import Settings
 from muster_service.store import attempts, caps, counters, database, endings, queue, records, schema
 from muster_service.store.attempts import Lines
 from muster_service.store.database import DatabaseUnavailable
 from muster_workers.base.messages import Outcome
+from tests.support.policy import on
 from tests.support.store import RANKS
 
 
@@ -54,24 +55,20 @@ def run(store, job, tmp_path, monkeypatch, ending):
             while self.logs:  # until a heartbeat has been answered
                 await asyncio.sleep(0)
             self.logs.append((0, "last\n"))
-            return await ending(self.preemption)
+            return await ending(self.launch)
 
         async def stop(self, error=None):
             return error
 
     async def launch():
-        Ranks.preemption = asyncio.Future()
         settings = Settings(home=tmp_path).model_copy(update={"heartbeat_s": 0.01})
-        gang = SimpleNamespace(id="g", name="g", members=[], reserved=False, kill=lambda: None)
+        gang = SimpleNamespace(id="g", name="g", members=[], placement=on("n", 1), kill=lambda: None)
         gang.get_ready = lambda: asyncio.sleep(0, True)
         leases, probe = Leases(late, settings), StoreProbe(settings.store, Clock(), 1)
         renewing = asyncio.create_task(leases.keep_renewing())
         context = attempt.AttemptContext(late, settings, [], leases, None, probe, None)
-        scheduler = SimpleNamespace(
-            _database=late, _settings=settings, _name="me", _attempt_context=context, _grace_s={}
-        )
-        vars(scheduler).update(_running={job: gang}, _owners={job: "a"}, _signal_ending=lambda: None)
-        await Scheduler._run(scheduler, queue.Queued(job, None, "a"), gang, Ranks.preemption)
+        Ranks.launch = Launch(queue.Queued(job, None, "a"), gang)
+        await Ranks.launch.run("me", context)
         renewing.cancel()
 
     monkeypatch.setattr(attempt, "Supervisor", Ranks)
@@ -86,21 +83,21 @@ def run(store, job, tmp_path, monkeypatch, ending):
         ("success", "succeeded", 3, "succeeded"),
         ("fault", "queued", 2, "lost"),
         ("outage", "queued", 3, "handed_back"),
-        ("preemption", "queued", 3, "handed_back"),
+        ("preemption", "queued", 3, "preempted"),
         ("cancel", "cancelled", 3, "cancelled"),
     ],
 )
 def test_no_line_comes_twice_and_no_attempt_is_spent(
     store, tmp_path, monkeypatch, caplog, ending, state, attempts_left, counted
 ):
-    async def end(preemption):
+    async def end(launch):
         if ending == "success":
             return Outcome({"loss": 0.1})
         if ending == "fault":
             return Outcome(error=JobError(code="worker_lost", message="Lost a rank"))
         if ending == "outage":
             return Outcome(error=JobError(code="unavailable", message="The hub is unavailable"))
-        preemption.set_result("Stopping") if ending == "preemption" else store.do(endings.cancel, job)
+        launch.resize(0) if ending == "preemption" else store.do(endings.cancel, job)
         return await asyncio.Future()
 
     store.do(caps.put, Caps(owner="a", cpus=1))  # which the job itself uses up
@@ -109,6 +106,7 @@ def test_no_line_comes_twice_and_no_attempt_is_spent(
         run(store, job, tmp_path, monkeypatch, end)
     row = store.do(lambda connection: connection.execute(schema.jobs.select()).one())
     assert (row.state, row.attempt, row.attempts_left) == (state, 1, attempts_left)
+    assert row.preemptions == (ending == "preemption")
     lines = store.do(records.log_page, job).text.splitlines()
     assert (lines[:2], len(lines)) == (["[rank 0] first", "[rank 0] last"], 2 + (ending != "success"))
     assert len(store.do(records.artifacts_of, job)) == (0 if state == "queued" else 3)

@@ -13,9 +13,9 @@ def test_one_transaction_answers_each_attempt_by_its_own_fence(store):
     ids = [store.add() for _ in range(5)]
     _, _, requeued, deleted, stale = fences = [store.claim(each, lease_s=-1) for each in ids]
     store.do(endings.cancel, ids[1])
-    store.do(attempts.requeue_preempted, requeued, "")
+    store.interrupt(requeued)
     store.do(lambda connection: connection.execute(jobs.delete().where(jobs.c.seq == deleted.seq)))
-    store.do(attempts.requeue_preempted, stale, "")
+    store.interrupt(stale)
     store.claim(ids[4], lease_s=-1)
     beats = [Beat(fence, {"waiting_reason": "changed"}, Lines([(0, "line\n")])) for fence in fences]
     answers = store.do(heartbeats.record, beats, 60)

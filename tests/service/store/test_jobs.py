@@ -54,7 +54,7 @@ def test_a_stale_attempt_changes_nothing(store):
             store.heartbeat(stale, [(0, "stale\n")]),
             store.publish(stale, "stale"),
             store.do(attempts.requeue, stale, "fault"),
-            store.do(attempts.requeue_preempted, stale, "stopping"),
+            store.interrupt(stale),
             store.do(attempts.close_log, stale, job, attempts.Lines([(0, "stale\n")])),
         ]
 
@@ -78,7 +78,7 @@ def test_recovery_takes_only_abandoned_jobs(store):
 
 def test_faults_spend_attempts_and_drains_do_not(store):
     job = store.add(max_attempts=2)
-    assert store.do(attempts.requeue_preempted, store.claim(job), "stopping")
+    assert store.interrupt(store.claim(job))
     for state in ("queued", "failed"):
         store.claim(job, lease_s=-1)
         store.do(attempts.recover, "other", [])
@@ -90,7 +90,7 @@ def test_faults_spend_attempts_and_drains_do_not(store):
 def test_a_deadline_runs_from_the_first_start_even_while_the_job_waits(store):
     overdue, unstarted, patient = store.add(timeout_s=0.01), store.add(timeout_s=0.01), store.add(timeout_s=99)
     for job in (overdue, patient):
-        store.do(attempts.requeue_preempted, store.claim(job), "stopping")
+        store.interrupt(store.claim(job))
     assert until(lambda: store.do(attempts.fail_overdue)) == 1
     assert (store.get(overdue).error.code, store.heads()) == ("timeout", [unstarted, patient])
     assert 0 < store.do(attempts.claim, patient, "one", 60).remaining_s < 99
@@ -196,7 +196,7 @@ def test_only_an_ended_job_that_nobody_needs_is_deleted(store):
         for table in schema.metadata.sorted_tables
         if store.do(lambda c, t=table: c.execute(t.select()).all())
     ]
-    assert sorted(left) == ["compatibility", "tallies"]
+    assert sorted(left) == ["attempt_usage", "compatibility", "removed_jobs", "tallies"]
 
 
 def test_retention_clears_old_jobs_and_what_faults_left(store, moto, monkeypatch):

@@ -71,7 +71,7 @@ def test_receipts_may_come_in_any_order_and_twice(store):
 
 def test_a_stale_attempt_lists_nothing(store):
     stale = store.claim(job_id := store.add(**RUN))
-    store.do(attempts.requeue_preempted, stale, "")
+    store.interrupt(stale)
     store.claim(job_id)
     assert store.do(saved_files.record, stale, job_id, [saved("a", "1", job_id=job_id)]) is None
     assert store.do(records.artifacts_of, job_id) == {}

@@ -1,5 +1,6 @@
 """Two releases, and two clusters, on one database."""
 
+import json
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -9,11 +10,14 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from muster_service.store import clusters, migrations, schema
+from muster.wire.access import Caps
+from muster.wire.requests import JobChanges
+from muster_service.store import caps, changes, clusters, endings, expiry, migrations, schema, shares, usage
 from muster_service.store.clusters import Member, Usage
 from muster_service.store.database import Database, DatabaseUnavailable
 from muster_service.store.migrations import TooNew, migrate
-from tests.support.store import at_once
+from tests.released import V1
+from tests.support.store import Store, at_once
 
 
 def next_release(folder, statement):
@@ -30,6 +34,48 @@ def test_the_migrations_give_the_schema_and_may_be_repeated(store):
     migrate(store.database)
     assert store.get(job).state == "queued"
     assert store.do(lambda connection: compare_metadata(MigrationContext.configure(connection), schema.metadata)) == []
+
+
+def released_rows(database, folder):
+    """Give the database the first release's schema, and the rows of that release's home. Return those."""
+    scripts = shutil.copytree(
+        Path(migrations.__file__).parent, folder / "old", ignore=shutil.ignore_patterns("v[2-9]_*")
+    )
+    migrate(database, scripts)
+    home, tables = sa.create_engine(f"sqlite:///{shutil.copy(V1 / 'home/muster.db', folder)}"), sa.MetaData()
+    with home.connect() as source, database.transaction() as target:
+        tables.reflect(source, only=lambda name, _: name not in ("alembic_version", "compatibility"))
+        rows = {table.name: source.execute(table.select()).mappings().all() for table in tables.sorted_tables}
+        for table in tables.sorted_tables:
+            for row in rows[table.name]:
+                target.execute(table.insert(), {name: each for name, each in row.items() if each is not None})
+    return rows
+
+
+def test_the_released_home_gains_its_usage_and_can_be_pinned_and_shared(url, tmp_path):
+    with closing(Database(url)) as database:
+        rows, store = released_rows(database, tmp_path), Store(database)
+        migrate(database)
+        store.do(endings.index_earlier_jobs), store.do(endings.index_earlier_jobs)
+        ran = [(job, json.loads(job["shape"])) for job in rows["jobs"] if job["started_at"]]
+        cpu_s = sum(
+            (job["finished_at"] - job["started_at"]) * each["workers"] * each["cpus_per_worker"] for job, each in ran
+        )
+        used = store.do(usage.by_owner, None)
+        assert sum(each.cpu_s for each in used) == pytest.approx(cpu_s) != 0
+        assert sum(each.stored_bytes for each in used) == sum(
+            row["size"] for row in rows["artifacts"] + rows["uploads"]
+        )
+        for row in rows["jobs"]:
+            job = store.do(changes.apply, row["id"], JobChanges(pinned=True, shared_with=["*"]))
+            assert (job.result, job.preemptible, job.preemptions) == (
+                row["result"],
+                job.kind not in ("run", "netcheck"),
+                0,
+            )
+            assert store.do(shares.owner_of, job.id, "anybody") == row["owner"]
+        assert store.do(expiry.expired, 0) == []
+        assert store.do(caps.list_all) == [Caps(**row) for row in rows["caps"]] != []
 
 
 def test_a_release_restarts_and_works_on_the_next_ones_schema(store, tmp_path):

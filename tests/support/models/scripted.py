@@ -22,7 +22,9 @@ def scripted_logits(numbers, wrong_on):
 
 
 class Scripted(torch.nn.Module):
-    def __init__(self, journal=None, hold_from=None, gate=None, fault=None, on_rank=0, pause_s=0, wrong_on=10):
+    def __init__(
+        self, journal=None, hold_from=None, gate=None, fault=None, on_rank=0, pause_s=0, wrong_on=10, slow_until=None
+    ):
         super().__init__()
         vars(self).update(
             journal=journal,
@@ -32,6 +34,7 @@ class Scripted(torch.nn.Module):
             on_rank=on_rank,
             pause_s=pause_s,
             wrong_on=wrong_on,
+            slow_until=slow_until,
         )
         print(f"built; an earlier job left its mark: {hasattr(builtins, 'mark')}")
         builtins.mark = True
@@ -40,6 +43,8 @@ class Scripted(torch.nn.Module):
         if int(os.environ.get("RANK", 0)) == self.on_rank:
             time.sleep(self.pause_s)
             self.misbehave()
+        if self.slow_until and not Path(self.slow_until).exists():
+            time.sleep(0.5)
         while self.gate and numbers.max() >= self.hold_from and not Path(self.gate).exists():
             time.sleep(0.02)
         if self.journal:

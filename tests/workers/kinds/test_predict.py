@@ -188,7 +188,7 @@ def test_a_kept_column_must_exist_and_not_hide_an_output(ranks, params, tmp_path
         ("predict", {"output": "https://example.com/out"}, "must be a folder"),
         ("predict", {"task": "text-generation", "task_args": {"metrics": "f1"}}, "are for `evaluate`"),
         ("predict", {"task": "text-generation", "model": "recorded:output"}, "has made its predictions already"),
-        ("predict", {"task": "text-retrieval", "keep": ["title"]}, "`keep` is not for"),
+        ("predict", {"task": "text-retrieval", "keep": ["title"]}, "`keep` and `slices` are not for"),
     ],
 )
 def test_what_cannot_work_is_refused_at_submit(kind, params, message):

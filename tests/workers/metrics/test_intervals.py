@@ -22,7 +22,7 @@ def estimated(values, resamples=1000):
 def test_a_share_has_the_exact_binomial_interval_however_it_is_written(hits, samples):
     holds, expected = np.arange(samples) < hits, stats.binomtest(hits, samples).proportion_ci(method="exact")
     for values in (holds, holds.astype(int), holds.astype(np.float32), [*holds.tolist(), None, None]):
-        assert estimated(values, 0) == (hits / samples, pytest.approx(expected), "Clopper-Pearson")
+        assert estimated(values, 0) == (hits / samples, pytest.approx(expected), "Clopper-Pearson", None)
 
 
 @pytest.mark.parametrize("samples", [20, 1000])
@@ -89,14 +89,14 @@ def test_one_document_gives_no_interval(tokens):
     lengths = dict.fromkeys(["tokens", "words", "bytes"], tokens)
     table = pa.table(lengths | {"log_likelihood": np.multiply(tokens, -2.1)})
     metric = metrics_of("language-modeling", table)["token_perplexity"]
-    assert estimate(metric, len(tokens), 0, 1000) == (pytest.approx(np.exp(2.1)), None, None)
-    assert difference(metric, metric) == (0, None, None)
+    assert estimate(metric, len(tokens), 0, 1000) == (pytest.approx(np.exp(2.1)), None, None, None)
+    assert difference(metric, metric) == (0, None, None, None)
 
 
 def test_what_is_undefined_or_turned_off_has_no_interval():
-    assert estimated(pa.array([None, None], pa.float64())) == estimated([1.0, np.inf]) == (None, None, None)
-    assert estimated([1.0, 4.0], resamples=0) == estimated([2.5, None]) == (2.5, None, None)
-    assert estimate(lambda rows: rows.mean(axis=1), 4, 0, 0) == (1.5, None, None)
+    assert estimated(pa.array([None, None], pa.float64())) == estimated([1.0, np.inf]) == (None, None, None, None)
+    assert estimated([1.0, 4.0], resamples=0) == estimated([2.5, None]) == (2.5, None, None, None)
+    assert estimate(lambda rows: rows.mean(axis=1), 4, 0, 0) == (1.5, None, None, None)
 
 
 @pytest.mark.parametrize("samples", [500, 50_000])

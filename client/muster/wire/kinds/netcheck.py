@@ -45,5 +45,6 @@ SPEC = KindSpec(
     params=NetcheckParams,
     result=NetcheckResult,
     implementation="muster_workers.kinds.netcheck.kind:Netcheck",
+    preemptible=False,
     examples={"netcheck": {"ops": ["all_reduce"], "sizes": [1024, 1048576]}},
 )

@@ -103,6 +103,7 @@ SPEC = KindSpec(
     result=RunResult,
     implementation="muster_workers.kinds.run.kind:Run",
     runs_a_program=True,
+    preemptible=False,
     examples={
         "run": {"code": "s3://code/project.zip", "entrypoint": "train.py", "args": ["--steps", "100"], "profile": True},
         "run a module on a download": {

@@ -5,6 +5,7 @@ Some controllers refuse a dot in an Exact or a Prefix path.
 */}}
 {{- $api := dict
   "/" "Exact" "/healthz" "Exact" "/readyz" "Exact" "/sign-in" "Exact" "/sign-out" "Exact"
+  "/leaderboard" "Exact" "/compare" "Exact" "/usage" "Exact" "/watch" "Exact"
   "/v1" "Prefix" "/jobs" "Prefix" "/static" "Prefix" "/docs" "Prefix" "/openapi.json" "ImplementationSpecific"
 }}
 {{- $routes := list
