@@ -41,9 +41,8 @@ def test_one_teams_download_serves_another_until_it_is_unshared(service, site, c
         seen.refresh()
     with pytest.raises(muster.BadRequest, match="there is no job"):
         evaluation()
-    blocker.cancel()
-    with pytest.raises(muster.JobFailed, match="no longer shared"):
-        queued.wait(120)
+    assert ("no longer shared" in queued.refresh().error.message, blocker.refresh().state) == (True, "running")
+    data.delete()
 
 
 def test_deleting_by_filters_spares_what_it_should_and_leaves_the_usage(service, command):

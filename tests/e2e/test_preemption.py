@@ -23,6 +23,17 @@ if (found := rank.load_checkpoint()) is None:
 print(found)
 """
 
+STEPS_UNTIL_IT_HAS_GROWN = """
+import time
+from muster_workers import rank
+
+print("resumed:", rank.load_checkpoint() is not None)
+for step in range(1, 10_000 if rank.world_size() == 1 else 0):
+    rank.save_checkpoint(step)
+    rank.progress(step, 10_000)
+    time.sleep(0.2)
+"""
+
 
 def test_a_preempted_job_loses_no_attempt_and_no_unit_and_gives_the_undisturbed_hash(service, tmp_path):
     held = HeldJob(service.client, tmp_path, workers=2, cpus_per_worker=1.5, max_attempts=1)
@@ -90,3 +101,12 @@ def test_owners_take_turns_and_each_sees_only_its_own_queue(service, command):
     assert [job.owner for job in sorted(first + second, key=lambda job: job.wait(120).started_at)] == [
         each.owner for each in members
     ] * 3
+
+
+def test_an_elastic_program_grows_from_its_checkpoint(client, tmp_path):
+    (tmp_path / "train.py").write_text(STEPS_UNTIL_IT_HAS_GROWN)
+    blocker = running(client.netcheck(**ENDLESS, workers=1, cpus_per_worker=3))
+    job = client.run(tmp_path / "train.py", workers=2, min_workers=1, max_attempts=1)
+    until(lambda: job.refresh().stored_bytes)
+    blocker.cancel()
+    assert "[rank 1] resumed: True" in job.wait(120).logs()

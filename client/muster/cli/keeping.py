@@ -135,7 +135,7 @@ def _delete_named(jobs: "list[muster.Job[Any]]", *, dry_run: bool, as_json: bool
     for job in jobs:
         job.delete(dry_run=dry_run)
         if not as_json:
-            print(f"{job.id} {'would be ' * dry_run}deleted")
+            print(f"{job.id} {'would be ' * dry_run}deleted{', with its jobs' * (job.kind == 'sweep')}")
     if as_json:
         display.print_json(
             muster.Deletion.model_validate(

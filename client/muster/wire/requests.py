@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import Field, SerializeAsAny, ValidationError
+from pydantic import AfterValidator, Field, SerializeAsAny, ValidationError
 
 from muster.errors import BadRequest
 from muster.wire import limits
@@ -27,7 +27,17 @@ _JOB_URI = re.compile(r"^((?:hf:|exported:)?(?i:job)://)([^/]+)")
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Labels = Annotated[dict[Annotated[str, Field(pattern=r"^[\w./-]{1,63}$")], Line], Field(max_length=64)]
-Reader = Annotated[str, Field(pattern=rf"^\*$|{OWNER_PATTERN}")]
+
+
+def _is_a_reader(name: str) -> str:
+    if name != "*" and not re.fullmatch(OWNER_PATTERN, name):
+        raise ValueError(
+            f"{name!r:.80} is neither * nor an owner's name, which has lower-case letters, digits and _.@-"
+        )
+    return name
+
+
+Reader = Annotated[str, AfterValidator(_is_a_reader)]
 
 
 class ResourceRequest(Request):

@@ -1,11 +1,9 @@
 """Goes through the queue, and decides which jobs start, which stop for them, which grow, and why the others wait."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Generic, NamedTuple
 
 from muster.wire.jobs import Resources
-from muster_service.policy import preemption
 from muster_service.policy.backfill import BackfillWindows, reservation
 from muster_service.policy.decision import Decision
 from muster_service.policy.fair_share import RecentUse, Shares
@@ -23,6 +21,7 @@ from muster_service.policy.packing import (
     why_unschedulable,
     workers_fitting,
 )
+from muster_service.policy.preemption import Preemption
 from muster_service.policy.room import Promise, Room
 from muster_service.policy.running import Running
 from muster_service.policy.warm_gangs import G, WarmGangs
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from muster_service.store.caps import Allowance
     from muster_service.store.queue import Queued
 
+_SHORTEST_PATIENCE_S = 10
 _PROMISED = "waiting for the jobs that hold its room to stop"
 
 
@@ -53,6 +53,8 @@ class Policy:
         self.recent_use = RecentUse()
         self.growth = Growth(preempt_after_s)
         self.promises: dict[str, Promise] = {}
+        self.first_in_line: set[str] = set()
+        """Otherwise the owners whose jobs end to make room for these would come first again, and take it back."""
 
     def decide(
         self,
@@ -103,8 +105,8 @@ class _Pass(Generic[G]):
         # With these, a long queue of one shape costs no more than one job.
         self._obstacles: dict[Resources, _Obstacle] = {}
         self._reserved: set[Resources] = set()
-        self._cannot_preempt: dict[tuple[object, ...], bool] = {}
-        """For each case, whether it can once its victims have run for long enough."""
+        self._preemption = Preemption(running, self._room, self._shares, now - policy.preempt_after_s)
+        self._first_in_line: dict[tuple[bool, str | None], str | None] = {}
 
     def decide(self, queue: Sequence["Queued"]) -> Decision[G]:
         policy, shares = self._policy, self._shares
@@ -119,7 +121,7 @@ class _Pass(Generic[G]):
         growing = {
             each.job.id: each for each in self._running if policy.growth.pays(each, each.job.shape.workers, self._now)
         }
-        for job in shares.in_turn([*waiting, *(each.job for each in growing.values())]):
+        for job in shares.in_turn([*waiting, *(each.job for each in growing.values())], policy.first_in_line):
             if job.id in growing:
                 self._grow(growing[job.id])
             elif job.id in self._room.promises:
@@ -128,6 +130,7 @@ class _Pass(Generic[G]):
                 self._admit(job)
         for owner, placement in self._started:
             policy.recent_use.count_start(owner, placement.total.dominant_share(shares.total))
+        policy.first_in_line = self._decision.first_in_line = set(filter(None, self._first_in_line.values()))
         return self._decision
 
     def _admit(self, job: "Queued") -> None:
@@ -151,11 +154,10 @@ class _Pass(Generic[G]):
             self._obstacles[least] = self._obstacle(least, usable)
         reason, workers, holder = self._obstacles[least]
         if holder:
-            which = f"job {holder.id}" if holder.owner == job.owner and not job.is_shared else "another job"
-            which = which if holder.owner == job.owner else "another owner's job"
-            self._wait(job, reason.format(which))
+            own = "another job" if job.is_shared else f"job {holder.id}"
+            self._wait(job, reason.format(own if holder.owner == job.owner else "another owner's job"))
             return
-        if will_preempt := self._cannot_preempt[_case_of(job)]:
+        if will_preempt := self._preemption.works_later(job):
             reason = (
                 f"waiting to preempt jobs of lower priority, once they have run for {self._policy.preempt_after_s:g} s"
             )
@@ -167,8 +169,15 @@ class _Pass(Generic[G]):
             self._decision.line.append(job)
             self._blocked.append(job.id)
             if least not in self._reserved and (will_preempt or self._policy.windows.has_closed(job.id, self._now)):
-                self._reserved.add(least)
-                room.reserve(job, reservation(least, workers, usable, room.free, room.capacity))
+                self._reserve(job, least, reservation(least, workers, usable, room.free, room.capacity))
+
+    def _reserve(self, job: "Queued", least: Resources, placement: Placement) -> None:
+        """The first job to reserve each kind of room keeps its turn, unless its owner has just used that."""
+        self._reserved.add(least)
+        self._room.reserve(job, placement)
+        has_had_its_turn = any(owner == job.owner for owner, _ in self._started)
+        kind = least.gpus_per_worker > 0, least.accelerator_type
+        self._first_in_line.setdefault(kind, None if has_had_its_turn else job.id)
 
     def _obstacle(self, shape: Resources, nodes: Sequence[Node]) -> _Obstacle:
         """Return why this shape cannot start, and evict the warm gangs that keep the autoscaler from helping."""
@@ -200,7 +209,7 @@ class _Pass(Generic[G]):
         if reused := self._idle.reuse(shape, room):
             self._decision.warm_starts[job.id], placement = reused
         else:
-            placement = self._decision.cold_starts[job.id] = self._idle.place_new(shape, nodes, room)
+            placement = self._decision.cold_starts[job.id] = self._idle.place_new(shape, nodes, room, self._room.free)
         self._room.take(placement)
         self._shares.add(job.owner, placement.total)
         self._count_against_caps(job, workers)
@@ -208,11 +217,15 @@ class _Pass(Generic[G]):
         return True
 
     def _keep_promise(self, job: "Queued") -> bool:
-        """Start the job in the room that it was promised, if that is free. A promise that cannot be kept is dropped."""
-        _, placement, awaits = self._room.promises[job.id]
-        own = {node.id: placement.by_node.get(node.id, Amount()) for node in self._nodes}
-        has_started = placement.fits(self._room.free) and self._start(job, own)
-        if has_started or awaits.isdisjoint(self._room.stopping):
+        """Start the job in the room that it was promised, if that is free."""
+        promise, free = self._room.promises[job.id], self._room.free
+        is_awaiting = not promise.awaits.isdisjoint(self._room.stopping)
+        if is_awaiting:
+            self._room.promises[job.id] = promise = promise._replace(awaited_at=self._now)
+        own = {node: promise.placement.by_node.get(node, Amount()).at_most(amount) for node, amount in free.items()}
+        has_started = (promise.placement.fits(free) or not is_awaiting) and self._start(job, own)
+        # If other work on Ray has got the room, the job must not at once stop more victims for it.
+        if has_started or self._now - promise.awaited_at >= max(self._policy.preempt_after_s, _SHORTEST_PATIENCE_S):
             self._withdraw_promise(job)
         return has_started
 
@@ -232,46 +245,12 @@ class _Pass(Generic[G]):
 
     def _preempt_for(self, job: "Queued") -> bool:
         """Stop the jobs whose room this one needs, if it may, and promise it that room."""
-        if (case := _case_of(job)) in self._cannot_preempt:
-            return False
-        outranked = self._outranked_by(job)
-        ripe = [each for each in outranked if self._now - each.started_at >= self._policy.preempt_after_s]
-        if not (plan := self._plan(job, ripe)):
-            self._cannot_preempt[case] = len(ripe) < len(outranked) and self._plan(job, outranked) is not None
+        if not (plan := self._preemption.plan(job, self._usable(job.shape), self._allowed.get(job.owner))):
             return False
         for victim, kept in plan.victims.items():
             self._stop(victim, Placement(gang_of(victim.job.shape, len(kept)), kept))
         self._promise(job, plan.placement)
         return True
-
-    def _outranked_by(self, job: "Queued") -> list[Running]:
-        if not any(self._shares.outranks(job, lowest) for lowest in self._lowest_preemptible):
-            return []
-        return [
-            each
-            for each in self._running
-            if each.job.preemptible and each.job.id not in self._room.stopping and self._shares.outranks(job, each.job)
-        ]
-
-    @cached_property
-    def _lowest_preemptible(self) -> list["Queued"]:
-        """One running job of each owner and priority, so that most waiting jobs need not look at all."""
-        preemptible = (each.job for each in self._running if each.job.preemptible)
-        return list({(job.owner, job.priority, job.by_admin): job for job in preemptible}.values())
-
-    def _plan(self, job: "Queued", candidates: Sequence[Running]) -> preemption.Plan | None:
-        if not candidates:
-            return None
-        # A job ahead keeps the free room that it has reserved. One of higher priority has first call on victims too.
-        ahead = [(self._shares.outranks(holder, job), placement) for holder, placement in self._room.reservations]
-        left = subtract(self._room.soon, (placement for is_higher, placement in ahead if not is_higher))
-        left = {node: amount.at_least(self._room.soon[node].at_most(Amount())) for node, amount in left.items()}
-        left = subtract(left, (placement for is_higher, placement in ahead if is_higher))
-        allowance = self._allowed.get(job.owner)
-        for each in (each for each in self._running if each.job.id in self._room.stopping):
-            if allowance and each.job.owner == job.owner:
-                allowance = allowance.taking(each.job.shape, -each.workers)
-        return preemption.plan(job, candidates, self._usable(job.shape), left, allowance, self._shares)
 
     def _grow(self, running: Running) -> None:
         """Restart the job on more workers, with room that no job ahead of it waits for."""
@@ -306,7 +285,7 @@ class _Pass(Generic[G]):
             self._promise(running.job, next_placement)
 
     def _promise(self, job: "Queued", placement: Placement) -> None:
-        self._room.promise(job, placement)
+        self._room.promise(job, placement, self._now)
         self._shares.add(job.owner, placement.total)
         self._count_against_caps(job, len(placement.nodes))
 
@@ -329,8 +308,3 @@ class _Pass(Generic[G]):
         lost = most_workers(shape, [node for node in nodes if node.id in self._avoided])
         sound = [node for node in nodes if node.id not in self._avoided]
         return sound if largest - lost >= shape.fewest_workers else nodes
-
-
-def _case_of(job: "Queued") -> tuple[object, ...]:
-    """Return all of a job that decides whom it can preempt."""
-    return job.shape, job.owner, job.priority, job.by_admin

@@ -24,6 +24,8 @@ class Decision(Generic[G]):
     """What each job that does not start waits for."""
     line: list["Queued"] = field(default_factory=list)
     """Those of them that need only their turn and room, and no change of the cluster or of a cap."""
+    first_in_line: set[str] = field(default_factory=set)
+    """Those that keep their turns for the next decision."""
     unmet: dict[str, Resources] = field(default_factory=dict)
     """The shape of each job that more nodes would help."""
     avoiding: dict[Resources, frozenset[str]] = field(default_factory=dict)
@@ -33,7 +35,7 @@ class Decision(Generic[G]):
         """Return the reasons with each job's place, were all to start in turn, and with what other owners hold."""
         reasons, ahead, is_exact = dict(self.reasons), self.shares.copy(), True
         used = sum(self.shares.held.values(), Amount())
-        for place, job in enumerate(ahead.in_turn(self.line), 1):
+        for place, job in enumerate(ahead.in_turn(self.line, self.first_in_line), 1):
             held = _portion(used - self.shares.held.get(job.owner, Amount()), self.shares.total, job.shape)
             number = f"number {place:,}{'' if is_exact else ' or later'}"
             reasons[job.id] += f". It is {number} in the queue, and other owners hold {held}"

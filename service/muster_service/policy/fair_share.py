@@ -1,8 +1,8 @@
 """Whose turn it is: by priority, then by weighted dominant share, then by recent use, and then by age."""
 
 import heapq
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from muster.wire.access import Caps
@@ -70,19 +70,24 @@ class Shares:
             return job.priority > other.priority and self.priority(job) >= self.priority(other)
         return self.priority(job) > self.priority(other)
 
-    def in_turn(self, jobs: Iterable["Queued"]) -> Iterator["Queued"]:
-        """Merge the owners' queues. What the caller adds for one job's owner counts for the choice of the next."""
-        queues = defaultdict[str, deque["Queued"]](deque)
+    def in_turn(self, jobs: Iterable["Queued"], first: Collection[str] = ()) -> Iterator["Queued"]:
+        """Merge the owners' queues. What the caller adds for one job's owner counts for the choice of the next.
+
+        The owners of the jobs in `first` keep their turns up to those, whatever their shares.
+        """
+        queues, keeping = defaultdict[str, deque["Queued"]](deque), Counter[str]()
         for job in sorted(jobs, key=lambda job: (-job.priority, job.seq)):
             queues[job.owner].append(job)
-        heapq.heapify(turns := [self._turn(queue[0]) for queue in queues.values()])
+            keeping[job.owner] += job.id in first
+        heapq.heapify(turns := [self._turn(queue[0], keeping[owner]) for owner, queue in queues.items()])
         while turns:
             queue = queues[heapq.heappop(turns)[-1]]
-            yield queue.popleft()
+            yield (job := queue.popleft())
+            keeping[job.owner] -= job.id in first
             if queue:
-                heapq.heappush(turns, self._turn(queue[0]))
+                heapq.heappush(turns, self._turn(queue[0], keeping[job.owner]))
 
-    def _turn(self, job: "Queued") -> tuple[int, float, float, int, str]:
+    def _turn(self, job: "Queued", keeping: int) -> tuple[int, bool, float, float, int, str]:
         weight = (self._caps[job.owner].weight if job.owner in self._caps else None) or 1
         share, recent = self.dominant(job.owner), self._recent.by_owner.get(job.owner, 0)
-        return -self.priority(job), share / weight, recent / weight, job.seq, job.owner
+        return -self.priority(job), not keeping, share / weight, recent / weight, job.seq, job.owner

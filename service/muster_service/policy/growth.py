@@ -23,7 +23,7 @@ class Growth:
     def pays(self, running: Running, workers: int, now: float) -> bool:
         if running.pace is None or running.is_stopping or workers <= running.workers:
             return False
-        remaining_s, restart_s = running.pace
+        remaining_s, restart_s, unsaved_s = running.pace
         settled_s = max(self._shortest_run_s, restart_s) * 2.0 ** self._counts.get(running.job.id, 0)
-        saved_s = remaining_s * (1 - running.workers / workers)
+        saved_s = remaining_s - (remaining_s + unsaved_s) * running.workers / workers
         return now - running.started_at >= settled_s and saved_s > _SAVED_PER_RESTART * restart_s

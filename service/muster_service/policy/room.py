@@ -1,6 +1,6 @@
 """The room on the nodes during one decision: what is free, what is promised, and what is reserved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from muster_service.policy.packing import Amount, Node, Placement, add, subtract
@@ -17,6 +17,8 @@ class Promise(NamedTuple):
     placement: Placement
     awaits: frozenset[str]
     """The jobs that may still hold some of it."""
+    awaited_at: float
+    """When one of them last did."""
 
 
 class Room:
@@ -41,6 +43,16 @@ class Room:
             self._open = subtract(unpromised, (placement for _, placement in self.reservations))
         return self._open
 
+    def for_preempting(self, is_higher: Callable[["Queued"], bool]) -> dict[str, Amount]:
+        """Return the room to which a job may add its victims'.
+
+        A job ahead keeps the free room that it has reserved. One of higher priority has first call on the victims' too,
+        so what it still lacks stays as a debt.
+        """
+        unreserved = subtract(self.soon, (placement for job, placement in self.reservations if not is_higher(job)))
+        without_debt = {node: amount.at_least(self.soon[node].at_most(Amount())) for node, amount in unreserved.items()}
+        return subtract(without_debt, (placement for job, placement in self.reservations if is_higher(job)))
+
     def first_holder(self) -> "Queued":
         return self.reservations[0][0] if self.reservations else next(iter(self.promises.values())).job
 
@@ -55,8 +67,8 @@ class Room:
         self.stopping.add(running.job.id)
         self.soon, self._open = add(self.soon, running.placement), None
 
-    def promise(self, job: "Queued", placement: Placement) -> None:
-        self.promises[job.id] = Promise(job, placement, frozenset(self.stopping))
+    def promise(self, job: "Queued", placement: Placement, now: float) -> None:
+        self.promises[job.id] = Promise(job, placement, frozenset(self.stopping), now)
         self.soon, self._open = subtract(self.soon, [placement]), None
 
     def withdraw(self, job_id: str) -> None:

@@ -14,6 +14,8 @@ class Pace(NamedTuple):
     """On its present gang."""
     restart_s: float
     """How long a new attempt would take to get back to work."""
+    unsaved_s: float = 0
+    """The work that a program has done since its last checkpoint."""
 
 
 @dataclass(frozen=True, eq=False)

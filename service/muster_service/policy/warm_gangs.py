@@ -25,8 +25,10 @@ class WarmGangs(Generic[G]):
                 return gang, self._idle.pop(gang)
         return None
 
-    def place_new(self, shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount]) -> Placement:
-        """Place a new gang within `room`, where it must fit, and evict the warm gangs in its way."""
+    def place_new(
+        self, shape: Resources, nodes: Sequence[Node], room: Mapping[str, Amount], free: Mapping[str, Amount]
+    ) -> Placement:
+        """Place a new gang within `room`, where it must fit, and evict the warm gangs that `free` cannot hold too."""
         placement = place(shape, nodes, room)
         beside_idle = pack(shape, nodes, subtract(room, self._idle.values()))
         if beside_idle and len(set(beside_idle.nodes)) <= len(set(placement.nodes)):
@@ -34,7 +36,7 @@ class WarmGangs(Generic[G]):
         # Keep each warm gang that leaves the job enough room, starting with the most recently used.
         kept: list[Placement] = []
         for gang in list(reversed(self._idle)):
-            if placement.fits(subtract(room, [*kept, self._idle[gang]])):
+            if placement.fits(subtract(free, [*kept, self._idle[gang]])):
                 kept.append(self._idle[gang])
             else:
                 self._evict(gang)

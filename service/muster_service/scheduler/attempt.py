@@ -13,6 +13,7 @@ from cachetools import LRUCache
 
 from muster.errors import BadRequest
 from muster.wire.base import Params
+from muster.wire.fields import field_at
 from muster.wire.jobs import ErrorCode, JobError, State
 from muster.wire.kinds import runs_a_program
 from muster.wire.redaction import Redactor, secrets_in
@@ -76,7 +77,10 @@ class Attempt:
         return self._has_outcome or self._lease.ended.done()
 
     def pace(self, launched_at: float) -> Pace | None:
-        return self._supervisor.pace(launched_at)
+        pace = self._supervisor.pace(launched_at)
+        if pace and self._collector:
+            return pace._replace(unsaved_s=time.monotonic() - self._collector.checkpointed_at)
+        return pace
 
     async def run(self, interrupted: asyncio.Future[Interruption]) -> None:
         """Run the attempt, and leave the gang alive only if it can take another job.
@@ -88,6 +92,8 @@ class Attempt:
         if self._collector:
             collecting = self._collector.keep_collecting(self._supervisor.has_saved, self._settings.heartbeat_s / 2)
             tasks.append(asyncio.create_task(collecting))
+            if field_at(self._claim.request, "resources.min_workers"):
+                tasks.append(asyncio.create_task(self._collector.keep_watching_checkpoints()))
         try:
             # The lease must last until the job is published, however slow the storage is.
             with self._context.leases.keeping(self._lease):

@@ -21,6 +21,7 @@ from muster_workers.base.pacing import pause_after
 from muster_workers.data import curves
 from muster_workers.data.parquet import from_parquet
 from muster_workers.storage import Missing, Storage, Stored, layout, open_storage
+from muster_workers.storage.base import Listed
 from muster_workers.storage.saved import Receipt, SavedFile
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ R = TypeVar("R")
 
 _CALLS_AT_ONCE = 8
 _LONGEST_PAUSE_S = 60
+_CHECKPOINTS_POLL_S = 2
 
 # Copying a checkpoint can take minutes, and must not keep other jobs from being finalized.
 _threads = ThreadPoolExecutor(32, "collector")
@@ -41,7 +43,9 @@ class Collector:
         self._store = store
         self._job_id = job_id
         self._fence = fence
-        self._checkpoint_bytes = 0
+        self._checkpoints = set[Listed]()
+        self.checkpointed_at = time.monotonic()
+        """When a new checkpoint was last seen, or else when the attempt began."""
         self._lock = asyncio.Lock()
 
     async def take_over(self, earlier_jobs: Sequence[str]) -> None:
@@ -84,6 +88,13 @@ class Collector:
                 has_saved.set()
             await asyncio.sleep(min(pause_after(time.monotonic() - started, shortest_pause_s), _LONGEST_PAUSE_S))
 
+    async def keep_watching_checkpoints(self) -> None:
+        """A checkpoint leaves no receipt, so only a listing shows it."""
+        while True:
+            await asyncio.sleep(_CHECKPOINTS_POLL_S)
+            with suppress(StorageFailed):
+                await self._count_checkpoints()
+
     async def report(self) -> list[Block]:
         stored = await retry_until_available(self._database.read, saved_files.curves_of, self._job_id)
         return [await self._in_thread(lambda: curves.curves_at(self._storage, stored))] if stored else []
@@ -93,10 +104,11 @@ class Collector:
 
     async def _count_checkpoints(self) -> None:
         folder = layout.checkpoints_folder(self._job_id)
-        size = await self._in_thread(lambda: sum(file.size for file in self._storage.walk(folder)))
-        if size != self._checkpoint_bytes:
+        found = await self._in_thread(lambda: set(self._storage.walk(folder)))
+        if found != self._checkpoints:
+            size = sum(file.size for file in found)
             await retry_until_available(self._database.write, usage.count_checkpoints, self._fence.seq, size)
-            self._checkpoint_bytes = size
+            self._checkpoints, self.checkpointed_at = found, time.monotonic()
 
     @property
     def _storage(self) -> Storage:

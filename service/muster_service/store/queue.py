@@ -140,8 +140,12 @@ def depth(connection: sa.Connection) -> tuple[int, float]:
 
 
 def set_waiting_reasons(connection: sa.Connection, reasons: Mapping[str, str]) -> None:
-    rows = [{"job_id": job_id, "waiting_reason": reason} for job_id, reason in sorted(reasons.items())]
-    connection.execute(jobs.update().where(jobs.c.id == sa.bindparam("job_id"), _READY), rows)
+    """Skip a job that another transaction has locked, since waiting could deadlock. The next pass gets to it."""
+    unlocked = (
+        sa.select(jobs.c.id).where(jobs.c.id.in_(reasons), _READY).with_for_update(key_share=True, skip_locked=True)
+    )
+    if rows := [{"job_id": job_id, "waiting_reason": reasons[job_id]} for job_id in connection.scalars(unlocked)]:
+        connection.execute(jobs.update().where(jobs.c.id == sa.bindparam("job_id")), rows)
 
 
 def has_dependants_to_settle(connection: sa.Connection, *, thorough: bool = True) -> bool:

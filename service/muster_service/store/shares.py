@@ -11,10 +11,14 @@ EVERYBODY = "*"
 
 
 def is_readable(
-    reader: str, job: sa.ColumnElement[int] = jobs.c.seq, owner: sa.ColumnElement[str] = jobs.c.owner
+    reader: str | sa.ColumnElement[str],
+    job: sa.ColumnElement[int] = jobs.c.seq,
+    owner: sa.ColumnElement[str] = jobs.c.owner,
 ) -> sa.ColumnElement[bool]:
     """Return the condition that a job is the reader's own, or is shared with them."""
-    return (owner == reader) | sa.exists().where(shares.c.job == job, shares.c.reader.in_([reader, EVERYBODY]))
+    return (owner == reader) | sa.exists().where(
+        shares.c.job == job, (shares.c.reader == reader) | (shares.c.reader == EVERYBODY)
+    )
 
 
 def owner_of(connection: sa.Connection, job_id: str, reader: str) -> str:

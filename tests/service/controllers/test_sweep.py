@@ -47,6 +47,7 @@ from muster_workers.storage import Stored, open_storage
 from muster_workers.storage.saved import SavedFile
 from tests.support.reports import Report
 from tests.support.scored_jobs import PARAMS, finish, score
+from tests.support.store import at_once
 from tests.support.waiting import until
 
 BROKEN = JobError(code="user_code", message="It broke")
@@ -281,6 +282,22 @@ def test_a_dependant_is_submitted_while_the_sweep_makes_its_jobs(store, schedule
     with scheduler():
         sweep_id = sweep(store, 200)
         until(lambda: store.add(after=[sweep_id]) and len(children(store, sweep_id)) == 200)
+
+
+def test_sharing_a_sweep_and_writing_its_jobs_reasons_do_not_deadlock(store, url, scheduler):
+    with scheduler():
+        sweep_id = sweep(store, 32)
+        ids = [job.id for job in children(store, sweep_id, 32)]
+
+    def work(other, number):
+        for turn in range(20):
+            if number:
+                other.do(queue.set_waiting_reasons, dict.fromkeys(ids, f"number {turn}"))
+            else:
+                other.do(changes.apply, sweep_id, JobChanges(shared_with=[f"team{turn}"]))
+
+    at_once(url, 2, work)
+    assert store.get(ids[-1]).shared_with == ["team19"]
 
 
 def test_a_field_that_the_matrix_replaces_may_be_anything(store):

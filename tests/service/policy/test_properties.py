@@ -88,6 +88,20 @@ def test_under_endless_arrivals_of_its_own_priority_no_job_starves(nodes, worklo
     assert bool(watched.starts) == can_run(watched, nodes)
 
 
+@given(st.integers(1, 3), st.integers(1, 4), st.lists(st.integers(1, 12), min_size=2, max_size=5))
+def test_a_large_job_gets_the_room_beside_its_owners_endless_one(held, gap, lengths):
+    cluster = Simulation(Policy(3), [node("n", 8)])
+    submit(cluster, 0, Queued("", shape(held), "a"), math.inf, 0)
+    for now, work_s in zip(range(1, 100), cycle(lengths), strict=False):
+        for number in range(3 - len(cluster.subqueues["b", shape(1)])):
+            submit(cluster, 10 * now + number, Queued("", shape(1), "b"), work_s + number, 0)
+        if now == 20:
+            large = submit(cluster, 10 * now + 9, Queued("", shape(9 - held - gap), "a"), 1, 0)
+        cluster.schedule()
+        cluster.advance(1)
+    assert large.starts
+
+
 @given(clusters, workloads(60), caps_of())
 def test_each_preemption_lets_a_higher_job_start_within_the_grace_period(nodes, workload, caps):
     cluster, due = Simulation(Policy(3, (), PREEMPT_AFTER_S), nodes, caps), []

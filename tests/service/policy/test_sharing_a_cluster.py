@@ -67,6 +67,8 @@ def test_victims_go_by_priority_and_then_newest_and_those_not_needed_are_spared(
     assert stops == [{"low": 0}, {"low": 0, "new": 0}, {"low": 0, "new": 0, "old": 0}]
     running = [runs("small", shape(1), priority=-1), runs("large", shape(3))]
     assert decide(urgent(shape(3)), FOUR, running).stops == {"large": 0}
+    running = [runs("large", shape(2)), *(runs(name, shape(1), started_at=-50) for name in "xy")]
+    assert decide(urgent(shape(2)), FOUR, running).stops == {"large": 0}
     running = [runs("elsewhere", shape(1), where="m", priority=-1), runs("here", shape(4))]
     assert decide(urgent(shape(1, 4)), [*FOUR, node("m", 1)], running).stops == {"here": 0}
 
@@ -107,6 +109,20 @@ def test_a_job_takes_other_room_rather_than_wait_for_its_victim_and_a_cancelled_
         assert (starts.keys(), policy.promises) == (queue.keys(), {})
 
 
+def test_a_job_whose_freed_room_other_work_has_taken_does_not_stop_one_victim_after_another():
+    policy, victims = Policy(10), [runs(str(number), shape(1), started_at=number - 100) for number in range(4)]
+    assert decide(urgent(shape(1)), FOUR, victims, policy=policy).stops == {"3": 0}
+    arguments = urgent(shape(1)), [node("n", 4, external_cpus=1)], victims[:3]
+    assert [decide(*arguments, policy=policy, now=now).stops for now in (1, 29, 30)] == [{}, {}, {"2": 0}]
+
+
+def test_a_start_in_promised_room_leaves_the_warm_gangs_beside_it():
+    policy, warm = Policy(10), {"warm": on("n", 1)}
+    decide(urgent(shape(3)), FOUR, [runs("victim", shape(2))], warm, policy)
+    decision = decide(urgent(shape(3)), FOUR, [], warm, policy)
+    assert (decision.cold_starts, decision.evictions) == ({"urgent": on("n", 3)}, [])
+
+
 def test_an_owner_at_its_cap_preempts_its_own_job_and_nobody_elses():
     running = [runs("own", shape(1), priority=1), runs("b: other", shape(1), priority=-1)]
     assert decide(urgent(shape(1)), FOUR, running, allowances=caps("a", {"cpus": 1}, cpus=1)).stops == {"own": 0}
@@ -138,7 +154,13 @@ def test_an_elastic_job_shrinks_as_far_as_it_must_and_keeps_the_rest():
 
 @pytest.mark.parametrize(
     ("pace", "started_at", "grows"),
-    [(Pace(28, 10), -30, True), (Pace(26, 10), -30, False), (Pace(999, 10), -29, False), (None, -999, False)],
+    [
+        (Pace(28, 10), -30, True),
+        (Pace(999, 10, 9999), -9999, False),
+        (Pace(26, 10), -30, False),
+        (Pace(999, 10), -29, False),
+        (None, -999, False),
+    ],
 )
 def test_a_job_grows_once_it_has_settled_and_only_if_that_saves_two_restarts(pace, started_at, grows):
     running = [runs("job", shape(8, min_workers=1), 1, started_at=started_at, pace=pace)]

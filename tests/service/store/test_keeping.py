@@ -143,6 +143,14 @@ def test_readers_find_a_shared_job_only_when_they_ask_and_only_while_it_is_share
         store.do(shares.check_still_shared, [public, job], "b")
 
 
+def test_unsharing_fails_the_readers_queued_jobs_and_so_frees_the_job(store):
+    change(store, job := ended(store), shared_with=["b", "c"])
+    own, former, kept = (store.add(owner=owner, after=[job]) for owner in "abc")
+    change(store, job, shared_with=["c"])
+    assert [store.get(each).state for each in (own, former, kept)] == ["queued", "failed", "queued"]
+    assert store.get(former).error.message == f"It needs job {job}, which is no longer shared with b"
+
+
 def test_a_new_name_and_labels_hold_everywhere_and_keep_the_secrets(store):
     params = PARAMS | {"data": "https://me:hunter2pass@a.example/d.csv"}
     job = finish(
