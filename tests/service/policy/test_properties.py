@@ -173,7 +173,7 @@ def test_one_owners_jobs_start_by_priority_and_then_age(priorities, max_priority
 
 def test_an_elastic_job_beside_a_stream_of_urgent_ones_settles():
     cluster = Simulation(Policy(3, (), PREEMPT_AFTER_S), [node("n", 4)], restart_s=1)
-    elastic = submit(cluster, 0, Queued("", shape(4, min_workers=1), "a", preemptible=True), math.inf, 0)
+    elastic = submit(cluster, 0, Queued("", shape(4, min_workers=1), "a", preemptible=True), 10**9, 0)
     for now in range(1, 2049):
         if now % 10 == 0:
             submit(cluster, now, Queued("", shape(2), "a", priority=1), 2, 0)
