@@ -91,6 +91,14 @@ def test_a_retry_sees_that_a_file_behind_a_url_has_changed(ranks, cnn, site, tmp
     assert first.hashes() != retry.hashes() == anew.hashes()
 
 
+def test_one_image_is_a_dataset_of_one(ranks, cnn, images, site):
+    params = cnn[0] | {"keep": ["sample"], "batch_size": 1}
+    among = ranks.succeed("predict", **params | {"data": str(images)}).predictions()[3]
+    for data in (str(images / "3.png"), site.add("3.png", png(3))):
+        assert ranks.succeed("predict", **params | {"data": data}).predictions() == [among | {"index": 0}]
+    assert "label" in ranks.refuse("evaluate", **cnn[0] | {"data": str(images / "3.png")})
+
+
 def test_an_unreadable_sample_is_listed_and_leaves_a_gap(ranks, cnn, images):
     (images / "2.png").write_bytes(b"no image")
     params = cnn[0] | {"data": str(images), "keep": ["sample", "image"]}

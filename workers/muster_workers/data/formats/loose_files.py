@@ -1,4 +1,4 @@
-"""Data that no index describes: one table, a folder of tables, or a folder with a file for each sample."""
+"""Data that no index describes: one table or image, a folder of tables, or a folder with a file for each sample."""
 
 import posixpath
 import re
@@ -9,11 +9,13 @@ from typing import Literal
 from muster.wire.redaction import redact_uri
 from muster.wire.uris import IMAGE_SUFFIXES
 from muster_workers.base.failures import BadInput
+from muster_workers.data.cell_refs import file_ref
 from muster_workers.data.folders import is_data, suffix_of
 from muster_workers.data.formats.base import DataFile, Files, Location, Part, ReadOptions
 from muster_workers.data.formats.class_folders import ImageFolders, TextFolders
 from muster_workers.data.formats.plain_text import SUFFIX as TEXT_SUFFIX
 from muster_workers.data.formats.registry import TABLE_SUFFIXES, open_table
+from muster_workers.data.inputs import file_name
 from muster_workers.data.layouts import Layout, data_files, layout_of, layout_of_split
 from muster_workers.data.named_files import NamedFiles
 from muster_workers.data.records import Source
@@ -28,9 +30,12 @@ _Kind = Literal["tables", "images", "texts"]
 
 def find(location: Location) -> Part:
     """Return the data at any location, or raise `BadInput` if it holds none."""
-    if location.files is None:
-        return _SingleTable(location)
-    kind, layout = _layout_in(location, data_files(location.files))
+    files = location.files
+    if files is None:
+        if not (location.of_images and suffix_of(name := file_name(location.uri)) in IMAGE_SUFFIXES):
+            return _SingleTable(location)
+        files = {name: file_ref(location.uri)}
+    kind, layout = _layout_in(location, data_files(files))
     if kind == "texts":
         return TextFolders(location.uri, layout, of_images=location.of_images)
     return Tables(location.uri, layout) if kind == "tables" else ImageFolders(location.uri, layout)
