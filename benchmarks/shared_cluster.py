@@ -25,16 +25,18 @@ URGENT_EVERY_S = 200
 # Each has how often it comes, and its workers, their GPUs and its `min_workers`.
 SHAPES = [(50, 1, 1, None), (15, 2, 1, None), (10, 4, 1, None), (10, 8, 1, None), (8, 8, 1, 1), (3, 16, 1, 4)]
 SHAPES += [(2, 32, 1, None), (1, 2, 4, None), (1, 1, 8, None)]
+URGENT_SHAPES = [(1, 32, 1, None), (1, 1, 8, None), (1, 2, 8, None)]  # Smaller ones mostly find room that is free.
 
 
 def a_job(rng, number, owner, priority=0):
-    [(_, workers, gpus, fewest)] = rng.choices(SHAPES, [each[0] for each in SHAPES])
+    shapes, median_s = (URGENT_SHAPES, 60) if priority else (SHAPES, 240)
+    [(_, workers, gpus, fewest)] = rng.choices(shapes, [each[0] for each in shapes])
     is_program = rng.random() < 0.3  # Half of these save checkpoints, and are preemptible.
     wanted = shape(workers, 8 * gpus, gpus, min_workers=fewest)
     queued = Queued(
         str(number), wanted, owner, priority=priority, seq=number, preemptible=not is_program or rng.random() < 0.5
     )
-    return Job(queued, workers * rng.lognormvariate(math.log(240), 0.8), GRACE_S * is_program)
+    return Job(queued, workers * rng.lognormvariate(math.log(median_s), 0.8), GRACE_S * is_program)
 
 
 def simulate(seed, count, as_seen):
@@ -43,13 +45,15 @@ def simulate(seed, count, as_seen):
     cluster = Simulation(Policy(BACKFILL_S, (), PREEMPT_AFTER_S), nodes, caps, RESTART_S, UNIT_S, as_seen)
     owners = sorted(rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count))
     jobs = [cluster.submit(a_job(rng, number, owner)) for number, owner in enumerate(owners)]
-    urgent, may_preempt_at, in_use, held = [], {}, [], Counter()
+    urgent, may_preempt_at, in_use, held, preempting = [], {}, [], Counter(), set()
 
     def note_victims(decision, queue, _):
         """Note when an urgent job first finds that it need no longer wait for its victims to come of age."""
         for job in (each for each in queue if each.priority):
             if not decision.reasons.get(job.id, "").startswith("waiting to preempt"):
                 may_preempt_at.setdefault(job.id, cluster.now)
+            if job.id in cluster.policy.promises:
+                preempting.add(job.id)
 
     while cluster.running or any(cluster.subqueues.values()):
         backlogged = Counter()
@@ -82,6 +86,7 @@ def simulate(seed, count, as_seen):
             min(job.starts[0][0] for job in jobs if job.queued.owner == owner) for owner in WEIGHTS
         ),
         "urgent jobs": len(urgent),
+        "urgent jobs that stopped others": len(preempting),
         "restarts": sum(len(job.starts) - 1 for job in jobs),
         "most restarts of one job": max(len(job.starts) - 1 for job in jobs),
         "hours until all have ended": cluster.now / 3600,
