@@ -102,7 +102,7 @@ def test_open_pages_say_when_a_job_a_token_or_the_service_has_gone(page, service
     for other, url in zip(others, (kept.page_url, service.url), strict=True):
         other.goto(url)
     deleted.delete()
-    expect(page.get_by_text("It has been deleted")).to_be_visible()
+    expect(page.get_by_text("It was deleted by")).to_be_visible()
     service.client.admin.revoke_token(alice.token.id)
     for other in others:
         expect(other.get_by_text("Your token has been revoked")).to_be_visible()

@@ -23,7 +23,10 @@ def test_events_give_the_job_at_once_then_its_progress_and_last_its_end(service)
                 if sum(name == "progress" and data["done"] > 0 for name, data in events) == 2:
                     job.cancel()
     assert (events[0][0], events[0][1]["name"]) == ("state", "a\u2028b")
-    assert events[-1] == ("state", service.http.get(f"/v1/jobs/{job.id}").json())
+    files_bytes = sum(each.size for each in job.artifacts())  # A cancelled job's files come after its end.
+    name, last = events[-1]
+    assert last["stored_bytes"] in (0, files_bytes)
+    assert (name, last | {"stored_bytes": files_bytes}) == ("state", service.http.get(f"/v1/jobs/{job.id}").json())
     done = [data["done"] for name, data in events if name == "progress"]
     assert done == sorted(done)
     with pytest.raises(muster.WaitTimeout):
