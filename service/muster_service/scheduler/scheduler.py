@@ -71,7 +71,8 @@ class Scheduler:
         self._node_actors = NodeActors(rank_settings, settings.warm_idle_s)
         self._database = Database(settings.database.get_secret_value())
         self._membership = Membership(deployment, self._database)
-        self._policy = Policy(settings.overtake_s, nodes_at_most(settings.node_groups), settings.preempt_after_s)
+        at_most = nodes_at_most(settings.node_groups)
+        self._policy = Policy(settings.overtake_s, at_most, settings.preempt_after_s)
         self._snapshot = ClusterSnapshot()
         self._pool = WarmPool(settings.warm_idle_s)
         self._running: dict[str, Launch] = {}
@@ -81,7 +82,6 @@ class Scheduler:
         self._endings = 0
         self._ending_event = asyncio.Event()
         self._finalize_due = asyncio.Event()
-        at_most = nodes_at_most(settings.node_groups)
         self._controllers = Controllers(
             ControllerContext(self._database, settings, lambda: at_most or self._snapshot.nodes, self._announce)
         )

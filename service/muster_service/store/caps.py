@@ -36,10 +36,10 @@ class Allowance:
     def taking(self, shape: Resources, workers: int | None = None) -> "Allowance":
         """Return this allowance with a gang counted against it, or so many of its workers, or so many fewer."""
         workers = shape.fewest_workers if workers is None else workers
+        threads = max(shape.cpus_per_worker, 1)  # However little a rank reserves, it runs a whole thread.
         return replace(
             self,
-            cpus=self.cpus
-            + workers * max(shape.cpus_per_worker, 1),  # However little a rank reserves, it runs a thread.
+            cpus=self.cpus + workers * threads,
             gpus=self.gpus + workers * shape.gpus_per_worker,
             memory_gb=self.memory_gb + workers * (shape.memory_gb_per_worker or 0),
         )

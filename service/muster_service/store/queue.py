@@ -112,11 +112,10 @@ def with_place(connection: sa.Connection, job: JobInfo) -> JobInfo:
     if not (count := connection.scalar(ahead)):
         return job
     reason = f"{IN_LINE}, behind {count:,} of {job.owner}'s jobs"
-    first = connection.execute(_FIRST_IN_SUBQUEUE, {"shape": own.shape, "owner": job.owner, "most": 1}).first()
-    if (
-        first and first.waiting_reason != IN_LINE and not job.shared_with
-    ):  # That reason may name one of the owner's jobs.
-        reason += f". The first of this shape says: {first.waiting_reason}"
+    if not job.shared_with:  # The first one's reason may name a job that a reader must not learn of.
+        first = connection.execute(_FIRST_IN_SUBQUEUE, {"shape": own.shape, "owner": job.owner, "most": 1}).first()
+        if first and first.waiting_reason != IN_LINE:
+            reason += f". The first of this shape says: {first.waiting_reason}"
     return job.model_copy(update={"waiting_reason": reason})
 
 
