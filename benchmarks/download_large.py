@@ -47,13 +47,13 @@ def seconds_of(tool):
 def main():
     with (
         tempfile.TemporaryDirectory() as name,
-        nginx(folder := Path(name)) as server,
+        nginx(folder := Path(name)) as site,
         Service(folder / "service", "--cpus", 2) as service,
     ):
         hashes = {}
         for number in range(FILES):
             (folder / f"{number}.bin").write_bytes(content := random.Random(number).randbytes(10**6) * 256)
-            hashes[f"{server.url}/{number}.bin"] = hashlib.sha256(content).hexdigest()
+            hashes[f"{site}/{number}.bin"] = hashlib.sha256(content).hexdigest()
         (folder / "m.csv").write_text("url,sha256\n" + "".join(f"{url},{each}\n" for url, each in hashes.items()))
         (folder / "plain").write_text("\n".join(hashes))
         (folder / "checked").write_text("".join(f"{url}\n checksum=sha-256={each}\n" for url, each in hashes.items()))

@@ -20,19 +20,19 @@ FETCHED_ROWS = 200_000
 TARGET_MB = 300
 
 
-def warm_rank(client, server):
+def warm_rank(client, site):
     """Warm a rank with a download, reset the kernel's record of its peak memory, and return its pid."""
-    job = running(client.download(urls=[f"{server.url}/slow/small.bin"] * 40, connections=1, workers=1))
+    job = running(client.download(urls=[f"{site}/slow/small.bin"] * 40, connections=1, workers=1))
     pid = job.ranks[0].pid
     job.wait()
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     return pid
 
 
-def large_file(title, client, server, sha256):
-    pid, started = warm_rank(client, server), time.perf_counter()
+def large_file(title, client, site, sha256):
+    pid, started = warm_rank(client, site), time.perf_counter()
     before = megabytes(pid, "VmRSS")
-    job = client.download(urls=[f"{server.url}/large.bin"], format="files", workers=1).wait()
+    job = client.download(urls=[f"{site}/large.bin"], format="files", workers=1).wait()
     seconds, growth = time.perf_counter() - started, megabytes(pid, "VmHWM") - before
     assert sha256 in [artifact.sha256 for artifact in job.artifacts()]
     job.delete()
@@ -40,9 +40,9 @@ def large_file(title, client, server, sha256):
     return growth
 
 
-def long_manifest(client, server, manifest):
+def long_manifest(client, site, manifest):
     """Return the rank's growth in MB while it plans the whole manifest and fetches enough to reach a steady state."""
-    pid, started = warm_rank(client, server), time.perf_counter()
+    pid, started = warm_rank(client, site), time.perf_counter()
     before, job = megabytes(pid, "VmRSS"), client.download(manifest, workers=1)
     until(lambda: job.refresh().progress.total, timeout=900, pause=0.5)
     planned_s = time.perf_counter() - started
@@ -55,7 +55,7 @@ def long_manifest(client, server, manifest):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name, nginx(folder := Path(name)) as server, minio_server() as minio:
+    with tempfile.TemporaryDirectory() as name, nginx(folder := Path(name)) as site, minio_server() as minio:
         block, digest = random.Random(0).randbytes(10**6), hashlib.sha256()
         (folder / "small.bin").write_bytes(block[:10_000])
         with (folder / "large.bin").open("wb") as file:
@@ -64,16 +64,16 @@ def main():
                 digest.update(block)
         with (folder / "m.csv").open("w") as file:
             file.write("url,caption\n")
-            file.writelines(f"{server.url}/small.bin?{row},A picture of the number {row}\n" for row in range(ROWS))
+            file.writelines(f"{site}/small.bin?{row},A picture of the number {row}\n" for row in range(ROWS))
         with Service(folder / "embedded", "--cpus", 1) as service:
             growths = [
-                long_manifest(service.client, server, folder / "m.csv"),  # it cancels, so the next job gets a new rank
-                large_file("5 GB to a folder", service.client, server, digest.hexdigest()),
+                long_manifest(service.client, site, folder / "m.csv"),  # it cancels, so the next job gets a new rank
+                large_file("5 GB to a folder", service.client, site, digest.hexdigest()),
             ]
         with Service(
             folder / "s3", "--cpus", 1, "--store", f"s3://{minio.new_bucket()}", **minio.environment
         ) as service:
-            growths.append(large_file("5 GB to MinIO", service.client, server, digest.hexdigest()))
+            growths.append(large_file("5 GB to MinIO", service.client, site, digest.hexdigest()))
     return max(growths) < TARGET_MB
 
 

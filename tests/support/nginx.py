@@ -21,7 +21,7 @@ def nginx_server(state, server, listen="", modules=()):
         {loaded} daemon off; pid {state}/pid; error_log {state}/errors; worker_rlimit_nofile 8192;
         events {{ worker_connections 4096; }}
         http {{
-            {temporary} log_format times $msec; access_log off;
+            {temporary} access_log off;
             server {{ listen 127.0.0.1:{port} {listen}; {server} }}
         }}""")
 

@@ -5,6 +5,7 @@ import math
 import random
 import resource
 from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -88,12 +89,22 @@ class Fetcher:
         self._politeness = politeness
         self._on_activity = on_activity
         self._loop = LoopThread()
-        self._routes = self._loop.run(routes())
+        self._routes = self.run(routes())
         self._hosts = Hosts(shared, politeness.connections, politeness.per_host_rps or math.inf)
         self._robots_txt = RobotsTxt(self._fetch_robots_txt) if politeness.robots_txt else None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._loop.run(work)
+        return self.start(work).result()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return self._loop.start(work)
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Hold back the requests that have not begun, or let them go. Call this on the fetcher's own thread."""
+        if is_paused:
+            self._hosts.unpaused.clear()
+        else:
+            self._hosts.unpaused.set()
 
     def halt(self) -> None:
         """Let the requests that are under way finish, and begin no other."""

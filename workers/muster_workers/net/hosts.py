@@ -21,6 +21,8 @@ class Hosts:
         self.connections = asyncio.Semaphore(connections)
         self.halted = asyncio.Event()
         """Once it is set, no request begins."""
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
         self._shared = shared
         self._most_rate = most_rate
         self._slowed = SlowedHosts(shared)
@@ -72,6 +74,7 @@ class Host:
             while self._busy >= min(self._most_connections, max(hosts.free, 1)):
                 self._request_ended.clear()
                 await self._request_ended.wait()
+            await hosts.unpaused.wait()
             hosts.check_not_halted()
             rate = await self.limiter.wait_for_slot(hosts.sleep)
             hosts.check_not_halted()

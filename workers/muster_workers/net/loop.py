@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 import uvloop
@@ -19,14 +19,13 @@ class LoopThread:
         self._closed = False
         self._lock = threading.Lock()
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run the coroutine from any other thread, and return its result. Raise `CancelledError` once closed."""
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start the coroutine from any other thread. Raise `CancelledError` once closed."""
         with self._lock:
             if self._closed:
                 work.close()
                 raise CancelledError
-            result = asyncio.run_coroutine_threadsafe(work, self._loop)
-        return result.result()
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call_soon(self, action: Callable[[], object]) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ from muster_workers.net.errors import FetchError
 
 _KEPT = "/:=&?~+!$,;'@()*"
 _PLAIN_URL = re.compile(
-    r"https?://[a-z0-9.-]+(?::\d{1,4})?(?=/)(?:[\w:=&?~+!$,;'@()*.-]++|/(?!\.)|%[0-9A-Fa-f]{2})*+", re.ASCII
+    r"https?://[a-z0-9.-]+(?::\d{1,5})?(?=/)(?:[\w:=&?~+!$,;'@()*.-]++|/(?!\.)|%[0-9A-Fa-f]{2})*+", re.ASCII
 )
 _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 

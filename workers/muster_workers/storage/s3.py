@@ -1,5 +1,6 @@
 """Storage in an S3 bucket."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -241,23 +242,26 @@ class _Writer:
         self._retried = partial(storage.retried, "write", key)
         self._bucket = storage.bucket
         self._key = full_key
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
         self._parts: list[CompletedPartTypeDef] = []
         self._upload_id = ""
 
     def write(self, data: bytes) -> None:
-        self._buffer += data
+        rest = memoryview(data).cast("B")
         # Parts double every thousand, so that S3's 10,000 of them hold its largest object.
-        while len(self._buffer) >= (size := _FIRST_PART_BYTES << (len(self._parts) // 1000)):
-            self._send_part(size)
+        while len(rest) >= (room := (_FIRST_PART_BYTES << (len(self._parts) // 1000)) - self._buffer.tell()):
+            self._buffer.write(rest[:room])
+            self._send_part()
+            rest = rest[room:]
+        self._buffer.write(rest)
 
     def finish(self) -> None:
         if not self._parts:
-            body = bytes(self._buffer)
+            body = self._buffer.getvalue()
             self._retried(lambda: self._client.put_object(Bucket=self._bucket, Key=self._key, Body=body))
             return
-        if self._buffer:
-            self._send_part(len(self._buffer))
+        if self._buffer.tell():
+            self._send_part()
         try:
             self._retried(
                 lambda: self._client.complete_multipart_upload(
@@ -275,12 +279,14 @@ class _Writer:
             with suppress(aws.BotoCoreError, aws.ClientError):  # left for the retention sweep
                 self._client.abort_multipart_upload(Bucket=self._bucket, Key=self._key, UploadId=self._upload_id)
 
-    def _send_part(self, size: int) -> None:
+    def _send_part(self) -> None:
         if not self._upload_id:
             begin = partial(self._client.create_multipart_upload, Bucket=self._bucket, Key=self._key)
             self._upload_id = self._retried(begin)["UploadId"]
-        number, body = len(self._parts) + 1, bytes(self._buffer[:size])
-        del self._buffer[:size]
+        # The next part overwrites this one, since a new buffer would have to fault in all of its pages.
+        self._buffer.truncate()
+        self._buffer.seek(0)
+        number, body = len(self._parts) + 1, self._buffer.getvalue()
         reply = self._retried(
             lambda: self._client.upload_part(
                 Bucket=self._bucket, Key=self._key, UploadId=self._upload_id, PartNumber=number, Body=body

@@ -39,8 +39,16 @@ class ShardFiles(ABC):
         self._key_of = key_of
 
     @abstractmethod
-    def write_payloads(self, samples: Sequence[Sample]) -> None:
+    def write_payloads(self, samples: Iterable[Sample]) -> None:
         """Store the samples' files, and note in each record where its file is."""
+
+    def move_to(self, key_of: Callable[[str], str]) -> None:
+        """Give the tar, if there is one, and all files that follow, other keys."""
+        self._key_of = key_of
+        if tar := self.artifacts.get(name := f"{self._name}.tar"):
+            self._storage.copy(tar.key, key_of(name))
+            self._storage.delete(tar.key)
+            self.artifacts[name] = tar.model_copy(update={"key": key_of(name)})
 
     def write_table(self, table: pa.Table, samples: Sequence[Sample]) -> None:
         with self.writing(f"{self._name}.parquet") as upload:
@@ -83,7 +91,7 @@ class _Tar(ShardFiles):
     _unread: Iterator[bytes] | None = None
     _chunk, _chunk_start = b"", 0
 
-    def write_payloads(self, samples: Sequence[Sample]) -> None:
+    def write_payloads(self, samples: Iterable[Sample]) -> None:
         with self.writing(f"{self._name}.tar") as upload:
             tar = TarWriter(upload, self._context.meter.beat)
             for record, payload in samples:
@@ -120,7 +128,7 @@ def _as_text(caption: object) -> bytes:
 
 
 class _PlainFiles(ShardFiles):
-    def write_payloads(self, samples: Sequence[Sample]) -> None:
+    def write_payloads(self, samples: Iterable[Sample]) -> None:
         named = {record["payload_name"]: payload for record, payload in samples if payload}
         self.artifacts |= zip(named, mapped(self._store, named.items(), _STORING_THREADS), strict=True)
 
@@ -141,7 +149,7 @@ class _PlainFiles(ShardFiles):
 class _InParquet(ShardFiles):
     _cursor: parquet.RowCursor | None = None
 
-    def write_payloads(self, samples: Sequence[Sample]) -> None:
+    def write_payloads(self, samples: Iterable[Sample]) -> None:
         for record, payload in samples:
             if payload:
                 record["payload_name"] = f"{record['key']}.{payload.extension}"

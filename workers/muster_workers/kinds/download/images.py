@@ -6,13 +6,14 @@ import threading
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from muster.wire import limits
 from muster.wire.kinds.download import Resize
 from muster_workers.data import shards
 from muster_workers.data.cell_refs import Unreadable
 from muster_workers.data.images.decoding import EncodedImage, in_mode
+from muster_workers.kinds.download.resampling import resampled
 from muster_workers.net.errors import FetchError
 
 NOT_IMAGE = "not_image"
@@ -46,7 +47,7 @@ def _processed(encoded: EncodedImage, resize: Resize | None) -> ProcessedImage:
         return ProcessedImage(
             _EXTENSIONS.get(encoded.format, encoded.format.lower()), _sizes(encoded.size, encoded), None
         )
-    image = in_mode(encoded.decode(least_side=2 * resize.size), "RGB")
+    image = in_mode(encoded.decode(least_side=resize.size), "RGB")
     resized, file = _resized(image, *encoded.size, resize), io.BytesIO()
     resized.info.clear()  # Pillow would write a comment or a colour profile that it found there
     resized.save(file, "JPEG" if resize.format == "jpg" else resize.format, quality=resize.quality)
@@ -63,10 +64,12 @@ def _resized(image: Image.Image, width: int, height: int, resize: Resize) -> Ima
     scale = min(resize.size / side, 1) if resize.only_if_bigger else resize.size / side
     size = max(round(width * scale), 1), max(round(height * scale), 1)
     if resize.mode == "center_crop":
-        return ImageOps.fit(image, (min(size), min(size)), Image.Resampling.LANCZOS)
+        side = min(image.size)
+        left, top = (image.width - side) // 2, (image.height - side) // 2
+        return resampled(image.crop((left, top, left + side, top + side)), (min(size), min(size)))
     if size[0] * size[1] > limits.IMAGE_PIXELS:
         raise Unreadable(f"resized, it would have more than the limit of {limits.IMAGE_PIXELS:,} pixels")
-    image = image.resize(size, Image.Resampling.LANCZOS)
+    image = resampled(image, size)
     if resize.mode != "border":
         return image
     square = Image.new("RGB", (resize.size, resize.size), "white")

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from muster.wire import limits
 from muster.wire.kinds.download import DownloadParams
 from muster_workers.interfaces.context import RankContext
-from muster_workers.kinds.download.images import process_image
+from muster_workers.kinds.download.images import ProcessedImage, process_image
 from muster_workers.kinds.download.manifest import FAULT
 from muster_workers.kinds.download.names import extension_of
 from muster_workers.kinds.download.objects import Objects
@@ -23,6 +23,7 @@ from muster_workers.net.sinks import Sink
 from muster_workers.net.transfer import Served
 
 _BEGUN_AT_ONCE = 10_000
+_MOST_UNDECODED_BYTES = 2**24
 
 
 class RowFetcher:
@@ -33,6 +34,7 @@ class RowFetcher:
         self._meter = context.meter
         self._objects = Objects(context.inputs, params.request_timeout_s)
         self._decoders = ThreadPoolExecutor(torch.get_num_threads(), "images")
+        self._undecoded_bytes = 0
         self.holds_files_whole = params.wants_images or params.format == "parquet"
         self._most_bytes = params.max_bytes
         if self.holds_files_whole:
@@ -48,15 +50,15 @@ class RowFetcher:
         self._objects.close()
         self._decoders.shutdown(cancel_futures=True)
 
-    def fetch_all(
+    def start(
         self,
         rows: Mapping[int, Row],
         spool: Spool,
         on_outcome: Callable[[int, Outcome], None],
         *,
         large_bytes: int | None,
-    ) -> None:
-        """Fetch the rows into the spool. `on_outcome` is called on the fetcher's thread, with each row's key."""
+    ) -> Future[None]:
+        """Begin to fetch the rows into the spool. `on_outcome` is called on the fetcher's thread, with each row's key."""
 
         pending = iter(rows.items())
 
@@ -73,7 +75,7 @@ class RowFetcher:
         async def fetch_each() -> None:
             await asyncio.gather(*(fetch_some() for _ in range(min(len(rows), _BEGUN_AT_ONCE))))
 
-        self.fetcher.run(fetch_each())
+        return self.fetcher.start(fetch_each())
 
     async def fetch_large(self, row: Row, sink: Sink) -> str:
         """Fetch a large file into the sink, and return its extension."""
@@ -102,13 +104,25 @@ class RowFetcher:
             self._check_content(row, served)
         sink.verify()
         if not self._params.wants_images:
-            return Payload(sink.size, sink.sha256, extension_of(url, content_type), sink.chunks)
-        picture = await asyncio.wrap_future(
-            self._decoders.submit(lambda: process_image(b"".join(sink.chunks()), self._params.resize))
-        )
+            return Payload(sink.size, sink.sha256, extension_of(url, content_type), sink.take)
+        picture = await self._processed(sink)
         if picture.resized is not None:
             sink.replace_with(picture.resized)
-        return Payload(sink.size, sink.sha256, picture.extension, sink.chunks, picture.columns)
+        return Payload(sink.size, sink.sha256, picture.extension, sink.take, picture.columns)
+
+    async def _processed(self, sink: Spooled) -> ProcessedImage:
+        self._add_undecoded(sink.size)
+        try:
+            return await asyncio.wrap_future(
+                self._decoders.submit(lambda: process_image(b"".join(sink.chunks()), self._params.resize))
+            )
+        finally:
+            self._add_undecoded(-sink.size)
+
+    def _add_undecoded(self, size: int) -> None:
+        """Make the network wait for the decoders, or a fast one would fill the spool with originals."""
+        self._undecoded_bytes += size
+        self.fetcher.set_paused(self._undecoded_bytes > _MOST_UNDECODED_BYTES)
 
     def _check_content(self, row: Row, served: Served) -> None:
         try:

@@ -1,8 +1,9 @@
 """Writes a shard's files and its commit, and reads back what became of each row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 
 import pyarrow as pa
 
@@ -12,7 +13,7 @@ from muster_workers.interfaces.commits import Commits, Finished
 from muster_workers.interfaces.context import RankContext
 from muster_workers.interfaces.plans import Unit
 from muster_workers.kinds.download import records
-from muster_workers.kinds.download.formats import FORMATS
+from muster_workers.kinds.download.formats import FORMATS, Sample
 from muster_workers.kinds.download.manifest import parsed_rows
 from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
 from muster_workers.kinds.download.records import ShardCounts
@@ -48,28 +49,32 @@ class ShardStore:
         unit: Unit,
         table: pa.Table,
         rows: list[Row],
-        outcomes: Mapping[int, Outcome],
+        outcomes: Iterable[Outcome],
         started: float,
         *,
         is_checked: bool,
     ) -> Shard:
-        """Store the shard with its URLs' secrets hidden. `rows` are those of `table`."""
+        """Store the shard with its URLs' secrets hidden. `rows` are those of `table`, and each has an outcome."""
         urls = [row["url"] for row in rows]
         if (shown := redacted_table(table)) is not table:
             table, rows = shown, parsed_rows(shown)
-        name, is_draft = shards.shard_name(unit.number), any(isinstance(each, Large) for each in outcomes.values())
-        key_of = partial(self.draft_key, unit.number) if is_draft else self._context.artifact_key
-        files, samples = FORMATS[self._params.format](self._context, name, {}, key_of), []
-        for position, row in enumerate(rows):
-            key, outcome = shards.sample_key(unit.number, position, self._params.shard_size), outcomes[position]
+        name, samples = shards.shard_name(unit.number), list[Sample]()
+        files = FORMATS[self._params.format](self._context, name, {}, self._context.artifact_key)
+
+        def as_sample(position: int, outcome: Outcome) -> Sample:
             if isinstance(outcome, FetchError):
                 outcome = replace(outcome, message=redacted_message(outcome.message, urls[position]))
-            record = records.record_of(row, key, outcome, self._own_columns)
+            key = shards.sample_key(unit.number, position, self._params.shard_size)
+            record = records.record_of(rows[position], key, outcome, self._own_columns)
             samples.append((record, outcome if isinstance(outcome, Payload) else None))
-        files.write_payloads(samples)
+            return samples[-1]
+
+        files.write_payloads(starmap(as_sample, enumerate(outcomes)))
         written = [record for record, _ in samples]
-        files.write_table(records.table_of_records(table, written, self._own_columns), samples)
         counts = records.counts_of(written, is_checked=is_checked)
+        if is_draft := bool(counts.large):
+            files.move_to(partial(self.draft_key, unit.number))
+        files.write_table(records.table_of_records(table, written, self._own_columns), samples)
         if not is_draft:
             with files.writing(f"{name}_stats.json") as upload:
                 upload.write(records.statistics_of(counts, started))

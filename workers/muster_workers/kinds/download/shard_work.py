@@ -6,9 +6,11 @@
 """
 
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from typing import TypeVar
 
@@ -45,6 +47,10 @@ _OPEN_SHARDS = 32
 _OPEN_ROWS = 20_000
 _OPEN_LARGE_FILES = 6
 
+# So many shards are written while their rows arrive, and need little spool. Each holds an upload's buffer meanwhile.
+_STREAMED_SHARDS = 3
+_POLL_S = 0.02
+
 
 class ShardWork:
     def __init__(
@@ -65,6 +71,7 @@ class ShardWork:
             context.group.key_values, params.max_failure_rate, plan.rows, params.shard_size, fetcher.halt
         )
         self._usage = SpoolUsage()
+        self._streamed_shards = threading.Semaphore(_STREAMED_SHARDS)
         self._open_rows: dict[int, int] = {}
         self._shards = ShardStore(params, context, self._commits)
         self._large_bytes: int | None = _LARGE_BYTES if len(plan.units) < _MANY_SHARDS else _LARGE_BYTES_AMONG_MANY
@@ -152,9 +159,15 @@ class ShardWork:
             self._open_rows[unit.number] -= 1
             self._count(outcome)
 
-        with closing(Spool(self._usage)) as spool:
-            self._fetcher.fetch_all(wanted, spool, note, large_bytes=self._large_bytes)
-            return self._shards.write(unit, table, rows, outcomes, started, is_checked=is_checked)
+        with closing(Spool(self._usage)) as spool, ExitStack() as stack:
+            fetching = self._fetcher.start(wanted, spool, note, large_bytes=self._large_bytes)
+            stack.callback(fetching.cancel)
+            if self._streamed_shards.acquire(blocking=False):
+                stack.callback(self._streamed_shards.release)
+            else:
+                fetching.result()
+            in_order = _as_they_arrive(outcomes, len(rows), fetching)
+            return self._shards.write(unit, table, rows, in_order, started, is_checked=is_checked)
 
     def _count(self, outcome: Outcome) -> None:
         if isinstance(outcome, Payload):
@@ -213,11 +226,20 @@ class ShardWork:
         started, table, outcomes = time.time(), self._rows_of(unit), self._shards.read(unit, draft)
         outcomes |= {position: large[number, position].outcome(context.storage) for position in draft.partial.large}
         shard = self._shards.write(
-            unit, table, parsed_rows(table), outcomes, started, is_checked=draft.partial.is_checked
+            unit, table, parsed_rows(table), outcomes.values(), started, is_checked=draft.partial.is_checked
         )
         if not context.is_superseded():
             context.storage.delete_folder(layout.drafts_folder(context.assignment.job_id, number))
         return shard
+
+
+def _as_they_arrive(outcomes: Mapping[int, Outcome], count: int, fetching: Future[None]) -> Iterator[Outcome]:
+    """Yield the outcomes in the order of their rows. Polling wakes this thread far less often than a signal would."""
+    for position in range(count):
+        while position not in outcomes:
+            with suppress(TimeoutError):
+                fetching.result(_POLL_S)
+        yield outcomes[position]
 
 
 def _is_reusable(shard: Shard) -> bool:

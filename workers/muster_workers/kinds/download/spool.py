@@ -22,12 +22,7 @@ class SpoolUsage:
     def __init__(self) -> None:
         self.in_memory = 0
         self.on_disk = 0
-        self._lock = threading.Lock()
-
-    def add(self, in_memory: int, on_disk: int) -> None:
-        with self._lock:
-            self.in_memory += in_memory
-            self.on_disk += on_disk
+        self.lock = threading.Lock()
 
 
 class Spool:
@@ -43,28 +38,24 @@ class Spool:
         return self._usage.on_disk > DISK_BYTES
 
     def close(self) -> None:
-        self._usage.add(-self._in_memory, -self._on_disk)
+        self._count(-self._in_memory, -self._on_disk)
         if self._file:
             self._file.close()
 
     def keep(self, chunk: bytes) -> bytes | range:
         """Store the chunk, and return what `read` takes: the chunk itself, or its byte range in the file."""
         if self._usage.in_memory < MEMORY_BYTES:
-            self._in_memory += len(chunk)
-            self._usage.add(len(chunk), 0)
+            self._count(len(chunk), 0)
             return chunk
         with on_temporary_disk():
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             self._file.write(chunk)
             self._file.flush()
-        self._on_disk += len(chunk)
-        self._usage.add(0, len(chunk))
+        self._count(0, len(chunk))
         return range(self._on_disk - len(chunk), self._on_disk)
 
     def drop(self, parts: list[bytes | range]) -> None:
-        freed = sum(len(part) for part in parts if isinstance(part, bytes))
-        self._in_memory -= freed
-        self._usage.add(-freed, 0)
+        self._count(-sum([len(part) for part in parts if isinstance(part, bytes)]), 0)
 
     def read(self, part: bytes | range) -> bytes:
         if isinstance(part, bytes):
@@ -72,6 +63,13 @@ class Spool:
         assert self._file is not None
         with on_temporary_disk():
             return os.pread(self._file.fileno(), len(part), part.start)
+
+    def _count(self, in_memory: int, on_disk: int) -> None:
+        with self._usage.lock:
+            self._in_memory += in_memory
+            self._on_disk += on_disk
+            self._usage.in_memory += in_memory
+            self._usage.on_disk += on_disk
 
 
 class Spooled:
@@ -115,6 +113,12 @@ class Spooled:
 
     def chunks(self) -> Iterator[bytes]:
         return map(self._spool.read, self._parts)
+
+    def take(self) -> Iterator[bytes]:
+        """Yield the chunks for the last time, which frees their memory."""
+        parts, self._parts = self._parts, []
+        self._spool.drop(parts)
+        return map(self._spool.read, parts)
 
     def _keep(self, chunk: bytes) -> None:
         self._digest.update(chunk)
