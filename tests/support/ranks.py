@@ -32,6 +32,7 @@ from muster_workers.distributed import rendezvous
 from muster_workers.distributed.group import Group
 from muster_workers.executor.runner import Runner
 from muster_workers.storage import open_storage
+from muster_workers.storage.artifact_lists import read_list
 from muster_workers.storage.layout import receipts_folder
 from muster_workers.storage.saved import Receipt
 from tests.support.reports import Report
@@ -75,7 +76,9 @@ def _run(assignment, rendezvous_uri):
     try:
         return _here.runner.run(assignment, rendezvous_uri, meter, Termination(), sys.executable), meter.done
     except Exception as error:
-        return SimpleNamespace(result=None, artifacts={}, error=as_job_error(error), report=[]), meter.done
+        return SimpleNamespace(
+            result=None, artifacts={}, artifact_lists=[], error=as_job_error(error), report=[]
+        ), meter.done
 
 
 def _call(function, rendezvous_uri, rank, size, arguments):
@@ -184,7 +187,8 @@ class Ranks:
         done_by_rank = [done, *(each.result(120)[1] for each in running)]
         Report(outcome.report)  # so that every test of a kind is one of its report too
         saved = self._saved_by(assignment.job_id) if runs_a_program and self._lists_saved_files else {}
-        artifacts = outcome.artifacts | saved
+        lists = (read_list(open_storage(self.store), stored) for stored in outcome.artifact_lists)
+        artifacts = {name: stored for each in (*lists, outcome.artifacts, saved) for name, stored in each.items()}
         self._published[assignment.job_id] = artifacts
         return Ended(
             assignment.job_id,

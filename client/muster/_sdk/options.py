@@ -117,6 +117,10 @@ class DownloadOptions(JobOptions, total=False):
     output: Path | None
     content: Literal["any", "image"] | None
     resize: int | Fields | None
+    dedupe: Literal["url", "content"] | None
+    exclude: Source | Fields | Sequence[Source | Fields] | None
+    min_size: int | None
+    max_aspect_ratio: float | None
     max_bytes: int | None
     max_failure_rate: float | None
     request_timeout_s: float | None

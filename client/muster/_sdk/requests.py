@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from muster._sdk.job_view import JobView
 from muster.wire import limits
 from muster.wire.fields import field_at, with_field
+from muster.wire.kinds.download import as_exclusions
 from muster.wire.nested import NestedParam, nested_params
 from muster.wire.requests import JobRequest, ResourceRequest
 from muster.wire.tasks import BUILT_IN_TASKS
@@ -80,7 +81,7 @@ class LocalPath(NamedTuple):
 def local_paths(params: dict[str, Any]) -> Iterator[LocalPath]:
     """Yield each resolved param that names a path here."""
     for name, value in params.items():
-        if name == "inputs" and isinstance(value, list):
+        if name in ("inputs", "exclude") and isinstance(value, list):
             yield from (found for each in value if isinstance(each, dict) for found in local_paths(each))
         elif name == "inputs" and isinstance(value, dict):
             yield from (found for key in value for found in _local_path(value, key, name, ""))
@@ -112,6 +113,8 @@ def _param(name: str, value: Any, folder: Path) -> Any:
             return _absolute(value, folder)
     if name == "inputs" and isinstance(value, Mapping):
         return {key: _param("file", each, folder) for key, each in value.items()}
+    if name == "exclude":
+        return [{key: _param(key, item, folder) for key, item in each.items()} for each in as_exclusions(value)]
     if name in ("prompt", "task_args"):
         return _copied(value)  # The paths within it are replaced, and the caller's must stay as it is.
     if name == "pip" and isinstance(value, list | tuple):

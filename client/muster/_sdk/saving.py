@@ -13,7 +13,7 @@ from muster.wire.kinds.predict import SHARDS_FOLDER
 OF_EVERY_JOB = ("logs.txt", "report.html", "result.json")
 
 _DATASET_NAMES = {
-    "download": re.compile(r"\d{5,}(\.tar|\.parquet|_stats\.json)|dataset\.json|files(/.*)?"),
+    "download": re.compile(r"\d{5,}(\.tar|\.parquet|_stats\.json)|dataset(-\d{5,})?\.json|files(/.*)?"),
     "predict": re.compile(rf"{SHARDS_FOLDER}(/.*)?"),
 }
 

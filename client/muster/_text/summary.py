@@ -47,7 +47,8 @@ def outcome_of(job: JobInfo) -> str:
             case "gate":
                 return f"{result['verdict']['metric']} {result['verdict']['finding']}"
             case "download":
-                return f"{result['succeeded']:,} of {result['rows']:,} files"
+                filtered = f", {result['filtered']:,} filtered" if result.get("filtered") else ""
+                return f"{result['succeeded']:,} of {result['rows']:,} files{filtered}"
     return ""
 
 

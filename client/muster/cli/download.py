@@ -30,6 +30,16 @@ def download(
     revision: Revision = None,
     content: Annotated[str | None, Option(help="any, or image to verify each file.")] = None,
     resize: Annotated[int | None, Option(help="Pixels of an image's shorter side.")] = None,
+    dedupe: Annotated[
+        str | None,
+        Option(help="Keep the first row with each url, or content.", autocompletion=one_of("url", "content")),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="DATA", help="Leave out the files of this dataset, such as a test set.")
+    ] = None,
+    exclude_split: Annotated[str | None, Option(help="Of each excluded dataset, such as test.")] = None,
+    min_size: Annotated[int | None, Option(help="Leave out images with a shorter side, in pixels.")] = None,
+    max_aspect_ratio: Annotated[float | None, Option(help="Leave out images that are more oblong.")] = None,
     max_bytes: Annotated[int | None, Option(help="Of one file.")] = None,
     max_failure_rate: Annotated[float | None, Option(help="The share of rows that may fail.")] = None,
     request_timeout_s: Annotated[float | None, Option(help="For one whole request.")] = None,
@@ -44,9 +54,13 @@ def download(
     \b
     Examples:
       muster download urls.csv --resize 256 -o shards/ -n 4
+      muster download urls.csv --dedupe content --exclude test/ --min-size 64
       muster download hf://datasets/ORG/NAME --pattern 'data/*.parquet' --format files
     """
-    return {"headers": _headers_by_host(headers or [])}
+    if exclude_split and not exclude:
+        raise BadParameter("--exclude-split needs --exclude")
+    excluded = [{"data": data, "split": exclude_split} for data in exclude or []]
+    return {"headers": _headers_by_host(headers or []), "exclude": excluded or None, "exclude_split": None}
 
 
 def _headers_by_host(texts: list[str]) -> dict[str, dict[str, str]]:

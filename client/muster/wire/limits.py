@@ -13,6 +13,7 @@ INLINE_URLS = 100_000
 SHARD_ROWS = 100_000
 PLAIN_FILES = 200_000
 """Of a download in the `files` format, where each is an artifact."""
+EXCLUDED_DATASETS = 100
 URL_CHARACTERS = 8192
 MODEL_ARGS_BYTES = 2**20
 COMMAND_BYTES = 2**20

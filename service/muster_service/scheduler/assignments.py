@@ -8,13 +8,14 @@ from muster.wire.kinds import runs_a_program
 from muster.wire.requests import JobRequest
 from muster.wire.uris import scheme_of
 from muster_service.settings import Settings
-from muster_service.store import attempts, records, shares
+from muster_service.store import records, shares
 from muster_service.store.attempts import Claim
 from muster_service.store.database import Database, retry_until_available
 from muster_workers.base.code_snapshot import CodeSnapshot
-from muster_workers.base.messages import Assignment, Runtime
+from muster_workers.base.messages import Artifacts, Assignment, Runtime
 
 _STOPPING_POLL_S = 0.1
+_PAGE = 10_000
 
 
 def grace_s_of(claim: Claim) -> float:
@@ -30,7 +31,7 @@ async def assignment_for(
         await asyncio.sleep(_STOPPING_POLL_S)
     if claim.confined and request.sources():
         await retry_until_available(database.read, shares.check_still_shared, request.sources(), claim.owner)
-    sources = await retry_until_available(database.read, attempts.sources, request) if request.sources() else {}
+    sources = {job_id: await _artifacts_of(job_id, database) for job_id in dict.fromkeys(request.sources())}
     code = await asyncio.to_thread(CodeSnapshot.unpack, claim.code) if claim.code else CodeSnapshot()
     return Assignment(
         job_id=claim.job_id,
@@ -49,6 +50,17 @@ async def assignment_for(
         code=code,
         grace_s=grace_s_of(claim),
     )
+
+
+async def _artifacts_of(job_id: str, database: Database) -> Artifacts:
+    """Read them in pages, since millions would outlast any one query's time limit."""
+    found: Artifacts = {}
+    while True:
+        after = next(reversed(found), "")
+        page = await retry_until_available(database.read, records.artifacts_of, job_id, after=after, limit=_PAGE)
+        found |= page
+        if len(page) < _PAGE:
+            return found
 
 
 def _runtime_of(request: JobRequest[Params], store: str) -> Runtime:

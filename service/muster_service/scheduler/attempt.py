@@ -34,7 +34,9 @@ from muster_service.store.attempts import Claim, ClosedLog, Interruption
 from muster_service.store.database import Database, retry_until_available
 from muster_service.store.errors import WrongState
 from muster_workers.base.failures import StorageFailed, as_job_error
-from muster_workers.base.messages import Artifacts, Outcome
+from muster_workers.base.messages import Artifacts, Outcome, Stored
+from muster_workers.storage import open_storage
+from muster_workers.storage.artifact_lists import read_list
 
 _log = logging.getLogger(__name__)
 
@@ -179,20 +181,30 @@ class Attempt:
             _log.warning("Queued again. %s", error.message)
             return
         own: Artifacts = {}
-        saved_bytes = 0
+        added_bytes = 0
         try:
+            for stored in outcome.artifact_lists:
+                added_bytes += await self._add_listed(stored)
             own = await self._save(closed, outcome)
-            saved_bytes = await self._collector.saved_bytes() if self._collector else 0
+            added_bytes += await self._collector.saved_bytes() if self._collector else 0
         except StorageFailed as failure:
             error = error or as_job_error(failure)
         final = Outcome(outcome.result, outcome.artifacts | own, error)
-        update = (final, self._supervisor.progress(), self._lease.dashboard_url, saved_bytes)
+        update = (final, self._supervisor.progress(), self._lease.dashboard_url, added_bytes)
         if not await retry_until_available(self._database.write, attempts.publish, self._fence, *update):
             await self._finish_cancelled()
         elif error:
             _log.warning("Failed with %s: %s", error.code, error.message)
         else:
             _log.info("Succeeded")
+
+    async def _add_listed(self, stored: Stored) -> int:
+        """Add a list's artifacts in a transaction of their own, and return their size."""
+        if self._lease.ended.done():
+            return 0
+        listed = await asyncio.to_thread(read_list, open_storage(self._settings.store), stored)
+        await retry_until_available(self._database.write, attempts.add_artifacts, self._fence, listed)
+        return sum(each.size for each in listed.values())
 
     async def _finish_cancelled(self) -> None:
         job_id = self._claim.job_id

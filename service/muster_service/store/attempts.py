@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from muster.wire.base import Params
 from muster.wire.jobs import ErrorCode, JobError, JobInfo, Progress, State
-from muster.wire.requests import JobRequest
 from muster_service.store import caps, counters, endings, queue, records, usage
 from muster_service.store.counters import Cause
-from muster_service.store.database import Now
+from muster_service.store.database import Now, insert_for
 from muster_service.store.schema import ACTIVE, UNENDED, artifacts, jobs, logs, requests
-from muster_workers.base.messages import Artifacts, Outcome
+from muster_workers.base.messages import Artifacts, Outcome, Stored
 
 _LONGEST_BACKOFF_S = 30
 _FINALIZED_AT_ONCE = 4
@@ -147,11 +145,6 @@ def claim(
     )
 
 
-def sources(connection: sa.Connection, request: JobRequest[Params]) -> dict[str, Artifacts]:
-    """Return the artifacts of each job in the request's `job://` URIs."""
-    return {job_id: records.artifacts_of(connection, job_id) for job_id in request.sources()}
-
-
 def close_log(connection: sa.Connection, fence: Fence, job_id: str, lines: Lines) -> ClosedLog | None:
     """Append the attempt's last lines, even if it was cancelled. Return None if a newer attempt has taken over."""
     still_open = fence.is_latest & jobs.c.state.not_in([State.SUCCEEDED, State.FAILED])
@@ -162,17 +155,26 @@ def close_log(connection: sa.Connection, fence: Fence, job_id: str, lines: Lines
     return ClosedLog(records.get(connection, job_id), records.log_page(connection, job_id).text, cursor)
 
 
+def add_artifacts(connection: sa.Connection, fence: Fence, listed: Artifacts) -> None:
+    """Add some of a job's many artifacts, just before `publish` adds the last and ends the job."""
+    if connection.scalar(sa.select(jobs.c.seq).where(fence.holds).with_for_update()):
+        _insert_artifacts(connection, fence, listed)
+
+
 def publish(
     connection: sa.Connection,
     fence: Fence,
     outcome: Outcome,
     progress: Progress,
     dashboard_url: str | None = None,
-    saved_bytes: int = 0,
+    added_bytes: int = 0,
 ) -> bool:
-    """End the job with its result, error and artifacts, all at once. Return whether this outcome stands."""
+    """End the job with its result, error and artifacts, all at once. Return whether this outcome stands.
+
+    `added_bytes` is the size of the artifacts that the job has already.
+    """
     state = State.FAILED if outcome.error else State.SUCCEEDED
-    artifact_bytes = saved_bytes + sum(stored.size for stored in outcome.artifacts.values())
+    artifact_bytes = added_bytes + sum(stored.size for stored in outcome.artifacts.values())
     ending = {
         "dashboard_url": dashboard_url,
         "files_due": None if "result.json" in outcome.artifacts else Now(),
@@ -321,4 +323,6 @@ def insert_logs(connection: sa.Connection, fence: Fence, texts: Sequence[tuple[i
 def _insert_artifacts(connection: sa.Connection, fence: Fence, published: Artifacts) -> None:
     if published:
         rows = [{"job": fence.seq, "name": name, **stored.model_dump()} for name, stored in published.items()]
-        connection.execute(artifacts.insert(), rows)
+        insert = insert_for(connection, artifacts)  # A try or an attempt that was cut off may have added some.
+        newer = {name: insert.excluded[name] for name in Stored.model_fields}
+        connection.execute(insert.on_conflict_do_update(index_elements=list(artifacts.primary_key), set_=newer), rows)

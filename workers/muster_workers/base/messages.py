@@ -75,6 +75,8 @@ class Outcome:
     artifacts: Artifacts = field(default_factory=dict)
     error: JobError | None = None
     report: list[Block] = field(default_factory=list)
+    artifact_lists: list[Stored] = field(default_factory=list)
+    """The stored lists of further artifacts."""
 
 
 @dataclass(frozen=True)

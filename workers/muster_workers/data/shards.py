@@ -5,7 +5,8 @@ from typing import Literal
 import pyarrow as pa
 from pydantic import BaseModel
 
-from muster.wire.kinds.download import Format
+from muster.wire.base import added_field
+from muster.wire.kinds.download import DownloadParams, Format
 
 INDEX = "dataset.json"
 FILES = "files"
@@ -15,6 +16,7 @@ PAYLOAD = "payload"
 SUCCESS = "success"
 FAILED_TO_DOWNLOAD = "failed_to_download"
 FAILED_TO_RESIZE = "failed_to_resize"
+FILTERED = "filtered"
 
 OWN_COLUMNS = {
     "key": pa.string(),
@@ -28,6 +30,16 @@ OWN_COLUMNS = {
     "payload_bytes": pa.int64(),
 }
 IMAGE_COLUMNS = dict.fromkeys(("width", "height", "original_width", "original_height"), pa.int64())
+ORIGINAL_SHA256 = "original_sha256"
+DUPLICATE_OF = "duplicate_of"
+
+SHARDS_IN_AN_INDEX = 10_000
+
+
+def own_columns(params: DownloadParams) -> dict[str, pa.DataType]:
+    """Return the columns that such a download adds to the manifest's."""
+    texts = [ORIGINAL_SHA256] * bool(params.resize) + [DUPLICATE_OF] * bool(params.dedupe)
+    return OWN_COLUMNS | (IMAGE_COLUMNS if params.wants_images else {}) | dict.fromkeys(texts, pa.string())
 
 
 class FileEntry(BaseModel):
@@ -40,15 +52,24 @@ class ShardEntry(BaseModel):
     name: str
     rows: int
     succeeded: int
+    filtered: int = added_field(0)
     bytes: int
     files: list[FileEntry]
     """The shard's tar and its Parquet file, which has each row's own hash."""
 
 
+class IndexPart(BaseModel):
+    """The content of `dataset-00000.json`."""
+
+    muster_format_version: Literal[2]
+    shards: list[ShardEntry]
+
+
 class DatasetIndex(BaseModel):
     """The content of `dataset.json`. It holds no time and no job id, so the same inputs give the same bytes."""
 
-    muster_format_version: Literal[1]
+    muster_format_version: Literal[1, 2]
+    """It is 2 only if there are `parts`, which an earlier release would take for a dataset with no shard."""
     format: Format
     fingerprint: str
     """A hash of the manifest's rows, and of the params that shape what is stored."""
@@ -57,8 +78,15 @@ class DatasetIndex(BaseModel):
     """The manifest's columns."""
     rows: int
     succeeded: int
+    filtered: int = added_field(0)
     bytes: int
     shards: list[ShardEntry]
+    parts: list[FileEntry] = added_field([])
+    """The files that list the shards instead, if they are more than `SHARDS_IN_AN_INDEX`."""
+
+
+def index_part_name(number: int) -> str:
+    return f"dataset-{number:05d}.json"
 
 
 def shard_name(number: int) -> str:
@@ -69,3 +97,7 @@ def sample_key(shard: int, position: int, shard_size: int) -> str:
     """Return the key that img2dataset gives to the row at this position of the shard."""
     digits = len(str(shard_size - 1)) if shard_size > 1 else 0
     return f"{shard * 10**digits + position:0{5 + digits}d}"
+
+
+def key_of_row(row: int, shard_size: int) -> str:
+    return sample_key(*divmod(row, shard_size), shard_size)

@@ -1,18 +1,21 @@
 """The process group in which a job's ranks run."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from muster_workers.base.failures import DeviceFailed, PeerLost, blame
 from muster_workers.base.meter import Meter
 from muster_workers.distributed.collectives import broadcast, gather
 from muster_workers.distributed.key_value_store import KeyValueStore
 from muster_workers.distributed.rendezvous import TIMEOUT
+from muster_workers.distributed.subgroups import cpu_group
 from muster_workers.distributed.world import form_group
 
 T = TypeVar("T")
@@ -56,6 +59,21 @@ class Group:
         gathered = self.gather({} if is_rank_0 else mine)
         merged = {key: value for entries in (mine, *gathered) for key, value in entries.items()} if is_rank_0 else {}
         return {key: merged[key] for key in sorted(merged)}
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value in rank order, on every rank."""
+        with self.collective():
+            return gather(value)
+
+    def all_to_all(self, parts: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Send each rank its part, and return the part that each has sent here. All have one axis and one dtype."""
+        sizes, coming = torch.tensor([part.nbytes for part in parts]), torch.empty(self.size, dtype=torch.int64)
+        sent = torch.from_numpy(np.concatenate([part.view(np.uint8) for part in parts]))
+        with self.collective():
+            dist.all_to_all_single(coming, sizes, group=cpu_group(None))
+            received = torch.empty(int(coming.sum()), dtype=torch.uint8)
+            dist.all_to_all_single(received, sent, coming.tolist(), sizes.tolist(), group=cpu_group(None))
+        return [part.numpy().view(parts[0].dtype) for part in received.split(coming.tolist())]
 
     def pull(self, count: int) -> Iterator[int]:
         """Yield this rank's share of the numbers below `count`.

@@ -81,7 +81,8 @@ class Runner:
             if output is None:
                 return Outcome()
             report = list(_blocks_until_error(output.report))
-        return Outcome(output.result.model_dump(mode="json"), context.artifacts, output.error, report)
+        result = output.result.model_dump(mode="json")
+        return Outcome(result, context.artifacts, output.error, report, context.artifact_lists)
 
     def close(self) -> None:
         if self._group:

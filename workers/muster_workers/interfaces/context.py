@@ -15,7 +15,7 @@ from muster_workers.data.inputs import Inputs
 from muster_workers.data.node_cache import NodeCache
 from muster_workers.distributed.group import Group
 from muster_workers.models.cache import ModelCache
-from muster_workers.storage import Storage, Stored, Upload, layout
+from muster_workers.storage import Storage, Stored, Upload, artifact_lists, layout
 from muster_workers.storage.base import CHUNK_BYTES
 
 
@@ -36,6 +36,8 @@ class RankContext:
     termination: Termination
     artifacts: Artifacts = field(default_factory=dict)
     """Those written here. Rank 0's are published when the job ends."""
+    artifact_lists: list[Stored] = field(default_factory=list)
+    """The lists of those that `add_artifacts` has moved to the store. They are published too."""
 
     def artifact_key(self, name: str) -> str:
         return layout.artifact_key(self.assignment.job_id, self.assignment.attempt, name)
@@ -55,6 +57,20 @@ class RankContext:
             while chunk := file.read(CHUNK_BYTES):
                 upload.write(chunk)
                 self.meter.beat()
+
+    def add_artifacts(self, added: Artifacts) -> None:
+        """Add artifacts that are stored already. However many come, only a few thousand stay in memory."""
+        for name, stored in added.items():
+            self.artifacts[name] = stored
+            if len(self.artifacts) >= artifact_lists.ARTIFACTS_IN_A_LIST:
+                key = self.artifact_key(f".artifacts/{len(self.artifact_lists)}.json")
+                self.artifact_lists.append(artifact_lists.write_list(self.storage, key, self.take_artifacts()))
+                self.meter.beat()
+
+    def artifact_batches(self) -> Iterator[Artifacts]:
+        """Yield all of this rank's artifacts."""
+        yield from (artifact_lists.read_list(self.storage, stored) for stored in self.artifact_lists)
+        yield self.artifacts
 
     def copy_artifact(self, name: str, stored: Stored) -> Stored:
         """Copy an earlier job's object into this job. Raises `Missing`."""

@@ -170,7 +170,7 @@ class SampleLister:
         if "label" in self.roles and self.roles["label"].holds == "class":
             label = _class_label(label, name, source)
         for key, cell in cells.items():
-            if key in self.roles and self.roles[key].holds in ("image", "audio") and (path := _path_in(cell)):
+            if key in self.roles and self.roles[key].holds in ("image", "audio") and (path := path_in(cell)):
                 name, cells[key] = f"{name} ({redact_uri(path)})", file_ref(beside(source.uri, path))
         return Sample(number, name, label, cells)
 
@@ -222,6 +222,7 @@ def _class_label(cell: Any, name: str, source: Source) -> str:
     return "" if cell is None or cell != cell else str(cell).strip()  # pandas writes NaN for none.
 
 
-def _path_in(cell: Any) -> str | None:
+def path_in(cell: Any) -> str | None:
+    """Return the path or URL by which a cell names its file, or None if the cell holds the file itself."""
     path = cell.get("path") if isinstance(cell, dict) else cell
     return path.strip() if isinstance(path, str) and not path.startswith("data:") else None

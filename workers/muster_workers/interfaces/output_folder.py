@@ -3,6 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar
 
@@ -70,16 +71,19 @@ class OutputFolder(ABC):
         self._storage.delete(self.marker)
         return None
 
-    def fill(self, artifacts: Artifacts) -> None:
-        """Copy rank 0's artifacts into the folder. Every rank calls this, and copies a share."""
-        group = self._context.group
-        files = group.broadcast([each for each in artifacts.items() if each[0] != self.marker])
-        pulled = (files[index] for index in group.pull(len(files)))
-        copied = group.gather(sum(mapped(lambda file: self._copy(*file), pulled, _COPIED_AT_ONCE, _COPIED_AT_ONCE - 1)))
+    def fill(self, batches: Iterable[Artifacts]) -> None:
+        """Copy rank 0's artifacts into the folder. Every rank calls this, and copies a share of each batch."""
+        group, pending, marker, copied = self._context.group, iter(batches), None, 0
+        while (batch := group.broadcast(next(pending, None))) is not None:
+            marker, files = batch.get(self.marker, marker), [each for each in batch.items() if each[0] != self.marker]
+            pulled = map(files.__getitem__, group.pull(len(files)))
+            copied += sum(mapped(lambda file: self._copy(*file), pulled, _COPIED_AT_ONCE, _COPIED_AT_ONCE - 1))
+        copied = sum(group.gather(copied))
         if group.rank == 0:
-            self._copy(self.marker, artifacts[self.marker])
+            assert marker
+            self._copy(self.marker, marker)
             self._storage.delete(self._claim_file)
-            print(f"Copied {sum(copied) / 1e6:,.1f} MB to {self.uri}")
+            print(f"Copied {copied / 1e6:,.1f} MB to {self.uri}")
 
     @abstractmethod
     def _check_holds_no_other(self, names: list[str]) -> None:

@@ -44,6 +44,11 @@ def content_hash(label: Any, cells: dict[str, Any]) -> int:
 
 def as_image(cell: Any, *, upright: bool = True) -> Image.Image:
     """Decode a cell that holds an image's bytes or a `data:` URI. Raises `Unreadable`."""
+    return decode_image(as_bytes(cell), upright=upright)
+
+
+def as_bytes(cell: Any) -> bytes:
+    """Return the file in a cell that holds its bytes or a `data:` URI. Raises `Unreadable`."""
     if isinstance(cell, str) and cell.startswith("data:"):
         try:
             cell = base64.b64decode(cell.partition(",")[2])
@@ -51,7 +56,7 @@ def as_image(cell: Any, *, upright: bool = True) -> Image.Image:
             raise Unreadable("its data: URI is not base64") from None
     if not isinstance(cell, bytes):
         raise Unreadable("it names no file")
-    return decode_image(cell, upright=upright)
+    return cell
 
 
 def as_text(cell: Any) -> str:

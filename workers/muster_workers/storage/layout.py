@@ -64,6 +64,16 @@ def unit_input_key(job_id: str, sha256: str) -> str:
     return f"{job_folder(job_id)}/inputs/{sha256}.parquet"
 
 
+def plan_data_key(job_id: str, sha256: str) -> str:
+    """Return the key of an array that a plan refers to."""
+    return f"{job_folder(job_id)}/inputs/{sha256}.bin"
+
+
+def planning_folder(job_id: str) -> str:
+    """Return the folder of the steps of planning, which is deleted once the plan is stored."""
+    return f"{job_folder(job_id)}/planning"
+
+
 def units_folder(job_id: str, plan_hash: str) -> str:
     return f"{job_folder(job_id)}/units/{plan_hash}"
 

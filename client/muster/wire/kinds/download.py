@@ -1,6 +1,7 @@
 """`download`: fetch many files into a dataset."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -8,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from muster.wire import limits
 from muster.wire.base import Encoding, Line, Params, Request, Result, added_field
 from muster.wire.specs import KindSpec
-from muster.wire.uris import OutputUri, checked_uri, scheme_of
+from muster.wire.uris import DataUri, OutputUri, checked_uri, scheme_of
 
 Format = Literal["webdataset", "files", "parquet"]
 
@@ -51,6 +52,21 @@ def _as_resize(value: Any) -> Any:
     return {"size": value} if type(value) is int else value
 
 
+class Excluded(Request):
+    """A dataset, with the params by which `evaluate` would find it."""
+
+    data: DataUri
+    split: Line | None = None
+    subset: Line | None = None
+    encoding: Encoding | None = None
+
+
+def as_exclusions(value: Any) -> list[Any]:
+    """Return `exclude` in full. One dataset may be given without the list, and a URI stands for `{"data": URI}`."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    return [dict(each) if isinstance(each, Mapping | Excluded) else {"data": each} for each in listed]
+
+
 class DownloadParams(Params):
     manifest: (
         Annotated[str, Field(min_length=1, max_length=limits.URL_CHARACTERS), AfterValidator(_checked_manifest)] | None
@@ -75,6 +91,16 @@ class DownloadParams(Params):
     content: Literal["any", "image"] = "any"
     resize: Annotated[Resize | None, BeforeValidator(_as_resize, json_schema_input_type=Resize | int | None)] = None
     """A number stands for `{"size": N}`."""
+    dedupe: Literal["url", "content"] | None = added_field(None)
+    """Keep only the first row with each URL, or also only the first with each file's bytes."""
+    exclude: Annotated[
+        list[Excluded], BeforeValidator(as_exclusions, json_schema_input_type=list[Excluded | str] | Excluded | str)
+    ] = added_field([], max_length=limits.EXCLUDED_DATASETS)
+    """Datasets, such as a test set. A file whose bytes are in one of them is left out."""
+    min_size: int | None = added_field(None, ge=1, le=limits.IMAGE_PIXELS)
+    """Leave out an image whose shorter side has fewer pixels, before any resizing."""
+    max_aspect_ratio: float | None = added_field(None, ge=1)
+    """Leave out an image whose longer side is more than this many times its shorter one."""
     max_bytes: int | None = Field(None, ge=1, le=limits.DOWNLOADED_FILE_BYTES)
     """Of one file."""
     max_failure_rate: float = Field(0.25, ge=0, le=1)
@@ -97,14 +123,15 @@ class DownloadParams(Params):
 
     @property
     def wants_images(self) -> bool:
-        return self.content == "image" or self.resize is not None
+        return self.content == "image" or any((self.resize, self.min_size, self.max_aspect_ratio))
 
     @property
     def is_from_hub(self) -> bool:
         return scheme_of(self.manifest or "") == "hf"
 
     def uris(self) -> dict[str, str]:
-        return {name: uri for name, uri in {"manifest": self.manifest, "output": self.output}.items() if uri}
+        excluded = {f"exclude.{number}.data": each.data for number, each in enumerate(self.exclude)}
+        return {name: uri for name, uri in {"manifest": self.manifest, "output": self.output}.items() if uri} | excluded
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -120,6 +147,8 @@ class DownloadParams(Params):
 class DownloadResult(Result):
     rows: int
     succeeded: int
+    filtered: int = 0
+    """Rows that `dedupe`, `exclude`, `min_size` or `max_aspect_ratio` left out. They are no failures."""
     failed: int
     not_tried: int
     """Rows that were left because the job stopped early."""
@@ -127,6 +156,8 @@ class DownloadResult(Result):
     shards: int
     errors: dict[str, int]
     """Failed rows by error class."""
+    filtered_by: dict[str, int] = {}
+    """Filtered rows by reason."""
     dataset: str
     """The URI to give another job as its `data`."""
     revision: str | None
@@ -141,6 +172,12 @@ SPEC = KindSpec(
     implementation="muster_workers.kinds.download.kind:Download",
     examples={
         "download": {"manifest": "s3://datasets/urls.csv", "shard_size": 1000, "content": "image", "resize": 256},
+        "download without duplicates, thumbnails and a test set": {
+            "manifest": "s3://datasets/urls.csv",
+            "dedupe": "content",
+            "exclude": ["s3://datasets/cats/test/"],
+            "min_size": 64,
+        },
         "download from a manifest in Windows-1250": {"manifest": "s3://datasets/urls.csv", "encoding": "cp1250"},
     },
 )

@@ -1,8 +1,11 @@
 """Reads a dataset that `download` made: a job's own, or a copy in a folder."""
 
+import hashlib
 import json
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from muster.wire import limits
 from muster.wire.redaction import redact_uri
@@ -13,7 +16,7 @@ from muster_workers.data.cell_refs import CellRef
 from muster_workers.data.formats.base import Location, Part, ReadOptions
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.json_types import json_of, rows_in
-from muster_workers.data.parquet import from_parquet, open_parquet
+from muster_workers.data.parquet import check_format, from_parquet, open_parquet
 from muster_workers.data.records import Record, Source
 from muster_workers.data.splits import chosen_split
 
@@ -31,7 +34,7 @@ def _download(location: Location, root: str, names: Container[str]) -> Part | No
     if shards.INDEX not in names or not (index := read_index(location.inputs, root)):
         return None
     chosen_split((), location.split, root)
-    return _Download(Downloaded(location.inputs, root, index), lost=index.rows - index.succeeded)
+    return _Download(Downloaded(location.inputs, root, index), lost=index.rows - index.succeeded - index.filtered)
 
 
 class _Download(Part):
@@ -54,6 +57,21 @@ def read_index(inputs: Inputs, root: str) -> shards.DatasetIndex | None:
         return shards.DatasetIndex.model_validate_json(text) if text else None
 
 
+def shard_entries(inputs: Inputs, root: str, index: shards.DatasetIndex) -> Iterator[shards.ShardEntry]:
+    yield from index.shards
+    for part in index.parts:
+        text = b"".join(inputs.stream(uri := f"{root}/{part.name}"))
+        if hashlib.sha256(text).hexdigest() != part.sha256:
+            raise BadInput(f"{redact_uri(uri)} is not the file that {shards.INDEX} lists")
+        yield from shards.IndexPart.model_validate_json(text).shards
+
+
+def read_columns(inputs: Inputs, uri: str, columns: list[str]) -> pa.Table:
+    """Return those of the columns that a shard's table has, without reading the files that it may hold."""
+    with inputs.open(uri) as file, blame(BadInput, f"Cannot read {redact_uri(uri)}"):
+        return check_format(open_parquet(file, redact_uri(uri))).read(columns, use_threads=False)
+
+
 class Downloaded(Source):
     row_is = "sample"
 
@@ -63,13 +81,19 @@ class Downloaded(Source):
         self._index = index
         self.file_column = "file" if "file" not in index.columns else "downloaded_file"
         self.name, self.columns = f"The dataset at {redact_uri(root)}", [self.file_column, *index.columns]
-        self.missing = index.rows - sum(shard.rows for shard in index.shards)
+        self.missing = index.rows - sum(shard.rows for shard in self.entries())
+
+    def entries(self) -> Iterator[shards.ShardEntry]:
+        return shard_entries(self._inputs, self._root, self._index)
+
+    def table_of(self, shard: shards.ShardEntry) -> str:
+        return f"{self._root}/{shard.name}.parquet"
 
     def records(self, positions: Sequence[int]) -> Iterator[Record]:
-        for shard in self._index.shards:
-            for number, row in enumerate(self._rows(f"{self._root}/{shard.name}.parquet")):
+        for shard in self.entries():
+            for number, row in enumerate(self._rows(self.table_of(shard))):
                 if row["status"] != shards.SUCCESS:
-                    self.missing += 1
+                    self.missing += row["status"] != shards.FILTERED
                     continue
                 file = self._file_ref(shard.name, number, row)
                 yield Record(
@@ -81,8 +105,7 @@ class Downloaded(Source):
         with blame(BadInput, f"Cannot read {redact_uri(uri)}"):
             if self._index.format != "parquet":
                 return rows_in(from_parquet(b"".join(self._inputs.stream(uri)), columns))
-            with self._inputs.open(uri) as file:
-                return rows_in(open_parquet(file, redact_uri(uri)).read(columns, use_threads=False))
+            return rows_in(read_columns(self._inputs, uri, columns))
 
     def _file_ref(self, shard: str, number: int, row: dict[str, Any]) -> CellRef:
         match self._index.format:

@@ -20,7 +20,12 @@ _SUFFIX = ".parquet"
 
 
 class ParquetSource(ColumnarSource):
-    def __init__(self, inputs: Inputs, uri: str, unpacked: Path | None = None) -> None:
+    def __init__(
+        self, inputs: Inputs, uri: str, unpacked: Path | None = None, row_groups: list[int] | None = None
+    ) -> None:
+        """With `row_groups`, it has only their rows."""
+        self.is_gzipped = unpacked is not None
+        self._row_groups = row_groups
         self._inputs = inputs
         self._unpacked = unpacked
         self.name, self.uri = redact_uri(uri), uri
@@ -28,14 +33,18 @@ class ParquetSource(ColumnarSource):
             super().__init__(inputs, uri, parquet.schema_arrow)
 
     def records(self, positions: Sequence[int]) -> Iterator[Record]:
-        if self._unpacked and not all(is_plain(self.type_of(position)) for position in positions):
+        if self.is_gzipped and not all(is_plain(self.type_of(position)) for position in positions):
             raise BadInput(f"{self.name} is gzipped, so its files cannot be read in parts; unpack it")
         return super().records(positions)
+
+    def row_group_sizes(self) -> list[int]:
+        with self._opened() as parquet:
+            return [parquet.metadata.row_group(number).num_rows for number in range(parquet.num_row_groups)]
 
     def _batches(self, columns: list[str] | None, paths_of: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
         wanted = None if columns is None else [*columns, *(f"{name}.path" for name in paths_of)]
         with self._opened() as parquet:
-            yield from parquet.iter_batches(BATCH_ROWS, columns=wanted, use_threads=False)
+            yield from parquet.iter_batches(BATCH_ROWS, self._row_groups, wanted, use_threads=False)
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:

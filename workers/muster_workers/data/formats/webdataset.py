@@ -97,7 +97,7 @@ def _failed_rows(inputs: Inputs, stats: str) -> int:
     """Return the count of failed rows in the statistics that img2dataset and `download` write beside a shard."""
     with suppress(BadInput, KeyError, TypeError, ValueError):
         counts = small_json(inputs, stats)
-        return int(counts["count"] - counts["successes"])
+        return int(counts["count"] - counts["successes"] - counts.get("filtered", 0))
     return 0
 
 

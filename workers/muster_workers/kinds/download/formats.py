@@ -19,6 +19,7 @@ from muster_workers.data.json_types import json_of
 from muster_workers.data.schemes.remote import open_stored
 from muster_workers.interfaces.context import RankContext
 from muster_workers.kinds.download.outcomes import Payload, Row
+from muster_workers.kinds.download.records import image_columns_of
 from muster_workers.kinds.download.tars import TarWriter
 from muster_workers.storage import Stored, Upload
 
@@ -60,10 +61,14 @@ class ShardFiles(ABC):
     def payload_of(self, position: int, record: Row) -> Payload:
         """Return a row's stored file. The chunks of a shard's files must be read in the order of its rows."""
         chunks = partial(self._verified, partial(self._chunks_of, position, record), record)
-        image_columns = {name: record[name] for name in shards.IMAGE_COLUMNS if name in record}
+        image_columns = image_columns_of(record)
         name = record["payload_name"] or ""
         stored = self.artifacts.get(name)
         return Payload(record["payload_bytes"], record["sha256"], name.partition(".")[2], chunks, image_columns, stored)
+
+    def read_file(self, position: int, record: Row) -> bytes:
+        """Return one row's file, without reading those before it."""
+        return b"".join(self._chunks_of(position, record))
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Upload]:
@@ -98,6 +103,10 @@ class _Tar(ShardFiles):
                 if payload:
                     _add_sample(tar, record, payload)
             tar.finish()
+
+    def read_file(self, position: int, record: Row) -> bytes:
+        tar, start = self.artifacts[f"{self._name}.tar"], record["payload_offset"]
+        return b"".join(self._storage.stream(tar.key, start, start + record["payload_bytes"]))
 
     def _chunks_of(self, position: int, record: Row) -> Iterator[bytes]:
         """Yield a row's file. One pass over the tar serves all of its rows."""

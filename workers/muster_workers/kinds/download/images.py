@@ -9,10 +9,11 @@ from typing import NamedTuple
 from PIL import Image
 
 from muster.wire import limits
-from muster.wire.kinds.download import Resize
+from muster.wire.kinds.download import DownloadParams, Resize
 from muster_workers.data import shards
 from muster_workers.data.cell_refs import Unreadable
 from muster_workers.data.images.decoding import EncodedImage, in_mode
+from muster_workers.kinds.download.outcomes import Filtered
 from muster_workers.kinds.download.resampling import resampled
 from muster_workers.net.errors import FetchError
 
@@ -29,16 +30,29 @@ class ProcessedImage(NamedTuple):
     resized: bytes | None
 
 
-def process_image(data: bytes, resize: Resize | None) -> ProcessedImage:
-    """Return the image's extension and sizes, and its resized bytes if asked. Raise `FetchError` if it is no image."""
+def process_image(data: bytes, params: DownloadParams) -> ProcessedImage:
+    """Return the image's extension and sizes, and its resized bytes if asked.
+
+    Raise `FetchError` if it is no image, and `Filtered` if its sides rule it out.
+    """
     try:
         encoded = EncodedImage(data)
+        _check_sides(min(encoded.size), max(encoded.size), params)
         with _huge_image_lock if math.prod(encoded.size) > _HUGE_PIXELS else nullcontext():
-            return _processed(encoded, resize)
+            return _processed(encoded, params.resize)
+    except Filtered:
+        raise
     except Unreadable as error:
         raise FetchError(NOT_IMAGE, str(error)) from None
     except Exception as error:  # Pillow raises all sorts on damaged files
         raise FetchError(NOT_IMAGE, f"the image is damaged ({error})") from None
+
+
+def _check_sides(shorter: int, longer: int, params: DownloadParams) -> None:
+    if params.min_size and shorter < params.min_size:
+        raise Filtered("too_small", f"its shorter side has {shorter} pixels, and `min_size` is {params.min_size}")
+    if (most := params.max_aspect_ratio) and longer / shorter > most:
+        raise Filtered("aspect_ratio", f"its sides are {longer} to {shorter}, and `max_aspect_ratio` is {most:g}")
 
 
 def _processed(encoded: EncodedImage, resize: Resize | None) -> ProcessedImage:

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import closing
 
 from yarl import URL
@@ -12,57 +11,88 @@ from muster.wire.jobs import ErrorCode, JobError
 from muster.wire.kinds.download import DownloadParams, DownloadResult
 from muster_workers.base.memory import seldom_collecting
 from muster_workers.data import shards
+from muster_workers.interfaces.commits import Commits
 from muster_workers.interfaces.kind import JobOutput
+from muster_workers.interfaces.planning_steps import PlanningSteps
 from muster_workers.interfaces.plans import PlannedKind
-from muster_workers.kinds.download.listings import hub_access
+from muster_workers.kinds.download.census import Census, CensusTaker
+from muster_workers.kinds.download.curation import Curation
+from muster_workers.kinds.download.outcomes import DUPLICATE_CONTENT, DUPLICATE_URL
 from muster_workers.kinds.download.output import Output
-from muster_workers.kinds.download.planning import DownloadPlan, plan_download
+from muster_workers.kinds.download.planning.listings import hub_access
+from muster_workers.kinds.download.planning.plan import DownloadPlan
+from muster_workers.kinds.download.planning.planner import Planner
+from muster_workers.kinds.download.publishing import Totals, publish
 from muster_workers.kinds.download.recheck import RESIZED_WARNING
 from muster_workers.kinds.download.report import report
 from muster_workers.kinds.download.rows import RowFetcher
-from muster_workers.kinds.download.shard_store import Shard
+from muster_workers.kinds.download.shard_store import Shard, ShardStore
 from muster_workers.kinds.download.shard_work import ShardWork
 from muster_workers.net.credentials import HostHeaders
-from muster_workers.net.errors import NOT_TRIED
 from muster_workers.net.fetcher import Politeness
 
 _DNS_LOOKUPS_ON_A_NODE = 16
 _FEWEST_DNS_LOOKUPS = 4
 
+# A content is warned of if this share of the files has it, but never below the first count and always from the second.
+_PLACEHOLDER_SHARE = 0.001
+_FEWEST_PLACEHOLDERS, _ALWAYS_PLACEHOLDERS = 5, 1000
+_MOST_PLACEHOLDERS = 3
+
 
 class Download(PlannedKind[DownloadParams, DownloadPlan]):
     plan_type = DownloadPlan
 
-    def plan(self) -> DownloadPlan:
+    _new: DownloadPlan | None = None
+
+    def scan(self) -> None:
         # The manifest may need the job's headers too.
         self.context.inputs.politeness = Politeness(headers=HostHeaders(self.params.headers))
-        earlier = self.plan_of_earlier_job() if self.params.is_from_hub else None  # a branch may have moved since
-        return plan_download(self.params, self.context.inputs, self.cut, earlier.revision if earlier else None)
+        may_have_moved = self.params.is_from_hub and self.context.group.rank == 0  # as a branch does
+        earlier = self.plan_of_earlier_job() if may_have_moved else None
+        self._new = Planner(self.params, self.context, self.cut).plan(earlier.revision if earlier else None)
+
+    def plan(self) -> DownloadPlan:
+        assert self._new
+        return self._new
 
     def run(self) -> JobOutput | None:
-        params, context, plan = self.params, self.context, self.agreed_plan()
-        is_rank_0 = context.group.rank == 0
+        params, context = self.params, self.context
         context.supersede()
+        plan, is_rank_0 = self.agreed_plan(), context.group.rank == 0
+        if is_rank_0:
+            PlanningSteps(context).clear()
         output = Output(params.output, plan.fingerprint(params), context) if params.output else None
         if output:
             output.check()
+        store, started = ShardStore(params, context, Commits(context, plan, "files")), time.monotonic()
+        mine = self._fetch(plan, store)
+        census = CensusTaker(params, context, plan, store).take(mine)
+        seconds = time.monotonic() - started
+        totals, job_output = publish(mine, params, plan, context), None
+        if is_rank_0:
+            result = self._result(plan, totals, census)
+            error = self._too_many_failures(result, totals) or (output.claim() if output else None)
+            result.dataset = output.uri if output and not error else result.dataset
+            fetched_all = context.assignment.attempt == 1 and not context.assignment.earlier_jobs
+            job_output = JobOutput(
+                result, error, report(result, totals, census, store, seconds if fetched_all else None)
+            )
+        if output and context.group.broadcast(job_output is not None and not job_output.error):
+            output.fill(context.artifact_batches())
+        return job_output
+
+    def _fetch(self, plan: DownloadPlan, store: ShardStore) -> dict[int, Shard]:
+        """Return this rank's share of the finished shards."""
+        params, context = self.params, self.context
         fetcher = RowFetcher(
             params, context, context.inputs.open_fetcher(self._politeness()), is_listing=plan.is_listing
         )
-        started = time.monotonic()
         with closing(fetcher), seldom_collecting():
-            written = ShardWork(params, context, plan, self.rows_of, fetcher).run()
-        seconds = time.monotonic() - started
-        job_output = None
-        if is_rank_0:
-            self._publish(plan, written)
-            result = self._result(plan, written)
-            error = self._too_many_failures(result, written) or (output.claim() if output else None)
-            result.dataset = output.uri if output and not error else result.dataset
-            job_output = JobOutput(result, error, report(result, written, seconds, params.format, context))
-        if output and context.group.broadcast(job_output is not None and not job_output.error):
-            output.fill(context.artifacts)
-        return job_output
+            mine = ShardWork(params, context, plan, self.rows_of, fetcher, store).run()
+            if params.dedupe == "content" or params.exclude:
+                Curation(params, context, plan, self.rows_of, fetcher, store).run(mine)
+        return mine
 
     def _politeness(self) -> Politeness:
         params, hub, headers = self.params, None, self.params.headers
@@ -82,66 +112,47 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
             own_endpoint=hub,
         )
 
-    def _publish(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> None:
-        entries = []
-        for number, shard in written.items():
-            counts, artifacts = shard.partial, shard.artifacts
-            self.context.artifacts |= artifacts
-            name = shards.shard_name(number)
-            files = [
-                shards.FileEntry(name=each, size=artifacts[each].size, sha256=artifacts[each].sha256)
-                for each in (f"{name}.tar", f"{name}.parquet")
-                if each in artifacts
-            ]
-            entries.append(
-                shards.ShardEntry(
-                    name=name, rows=counts.rows, succeeded=counts.succeeded, bytes=counts.bytes, files=files
-                )
-            )
-        index = shards.DatasetIndex(
-            muster_format_version=1,
-            format=self.params.format,
-            fingerprint=plan.fingerprint(self.params),
-            revision=plan.revision,
-            columns=plan.columns,
-            rows=plan.rows,
-            succeeded=sum(entry.succeeded for entry in entries),
-            bytes=sum(entry.bytes for entry in entries),
-            shards=entries,
-        )
-        self.context.save_artifact(shards.INDEX, index.model_dump_json(indent=1).encode())
-
-    def _result(self, plan: DownloadPlan, written: Mapping[int, Shard]) -> DownloadResult:
-        errors = Counter[str]()
-        for shard in written.values():
-            errors.update(shard.partial.errors)
-        del errors[NOT_TRIED]
-        succeeded = sum(shard.partial.succeeded for shard in written.values())
-        kept_old = any(each.partial.succeeded and not each.partial.is_checked for each in written.values())
+    def _result(self, plan: DownloadPlan, totals: Totals, census: Census) -> DownloadResult:
+        failed, filtered = totals.errors.total(), totals.filtered_by.total()
+        unchecked = [RESIZED_WARNING] if totals.has_unchecked_files and self.params.resize else []
         return DownloadResult(
             rows=plan.rows,
-            succeeded=succeeded,
-            failed=errors.total(),
-            not_tried=plan.rows - succeeded - errors.total(),
-            bytes=sum(shard.partial.bytes for shard in written.values()),
-            shards=len(written),
-            errors=dict(errors.most_common()),
+            succeeded=totals.succeeded,
+            filtered=filtered,
+            failed=failed,
+            not_tried=plan.rows - totals.succeeded - filtered - failed,
+            bytes=totals.bytes,
+            shards=totals.shards,
+            errors=dict(totals.errors.most_common()),
+            filtered_by=dict(totals.filtered_by.most_common()),
             dataset=f"job://{self.context.assignment.job_id}",
             revision=plan.revision,
-            warnings=[*plan.warnings, RESIZED_WARNING] if kept_old and self.params.resize else plan.warnings,
+            warnings=[*plan.warnings, *unchecked, *self._placeholders(census, totals)],
         )
 
-    def _too_many_failures(self, result: DownloadResult, written: Mapping[int, Shard]) -> JobError | None:
-        if not result.not_tried and result.failed / result.rows <= self.params.max_failure_rate:
+    def _placeholders(self, census: Census, totals: Totals) -> Iterator[str]:
+        """Yield a warning for each content that so many rows brought that it may stand for a missing file."""
+        fetched = totals.succeeded + totals.filtered_by[DUPLICATE_CONTENT]
+        fewest = min(max(fetched * _PLACEHOLDER_SHARE, _FEWEST_PLACEHOLDERS), _ALWAYS_PLACEHOLDERS)
+        fate = (
+            "Only that row has kept it" if self.params.dedupe == "content" else "`dedupe: content` would keep one copy"
+        )
+        for rows, first in census.repeats[:_MOST_PLACEHOLDERS]:
+            if rows >= fewest and first.record["status"] == shards.SUCCESS:
+                yield (
+                    f"{rows:,} rows brought the same file as row {first.record['key']} ({first.record['url']:.200}), "
+                    f"which may be a host's stand-in for a missing one. {fate}, and `exclude` can leave it out."
+                )
+
+    def _too_many_failures(self, result: DownloadResult, totals: Totals) -> JobError | None:
+        tried = result.rows - result.not_tried - totals.filtered_by[DUPLICATE_URL]
+        if not result.not_tried and result.failed / tried <= self.params.max_failure_rate:
             return None
         commonest, count = next(iter(result.errors.items()))
-        example = next(
-            each.partial.examples[commonest] for each in written.values() if commonest in each.partial.errors
-        )
         stopped = f" The job stopped early, and left {result.not_tried:,} rows untried." if result.not_tried else ""
         message = (
-            f"{result.failed:,} of {result.rows - result.not_tried:,} rows failed, more than max_failure_rate "
+            f"{result.failed:,} of {tried:,} rows failed, more than max_failure_rate "
             f"({self.params.max_failure_rate:g}) allows.{stopped} The commonest error, in {count:,} rows, "
-            f"is {commonest}: {example}"
+            f"is {commonest}: {totals.examples[commonest]}"
         )
         return JobError(code=ErrorCode.TOO_MANY_FAILURES, message=message)

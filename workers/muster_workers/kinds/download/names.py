@@ -8,8 +8,6 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from muster.wire import limits
-from muster_workers.base.failures import BadInput
 from muster_workers.data import shards
 from muster_workers.kinds.download.redaction import redacted_url
 
@@ -39,10 +37,8 @@ def with_file_names(
     tables: Iterable[pa.Table], shard_size: int, *, is_listing: bool, extension: str | None
 ) -> Iterator[pa.Table]:
     """Yield each shard's rows with the column `payload_name`. `extension` replaces the file's own."""
-    names, count = UniqueNames(), 0
+    names = UniqueNames()
     for number, table in enumerate(tables):
-        if (count := count + len(table)) > limits.PLAIN_FILES:
-            raise BadInput(f"The `files` format takes {limits.PLAIN_FILES:,} rows at most; use `webdataset`")
         paths = table["path" if is_listing else "url"].to_pylist()
         wanted = [path.split("/") if is_listing else [_last_segment(redacted_url(path))] for path in paths]
         keys = (shards.sample_key(number, position, shard_size) for position in range(len(table)))

@@ -1,15 +1,26 @@
 """What became of a row."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
+from muster_workers.data import shards
+from muster_workers.data.json_types import rows_in
 from muster_workers.net.errors import FetchError
 from muster_workers.net.sinks import Declined
 from muster_workers.storage import Stored
 
 Row = dict[str, Any]
+
+FAULT = "error_message"
+"""The column of a manifest's rows that says why one could not be read."""
+
+DUPLICATE_URL = "duplicate_url"
+DUPLICATE_CONTENT = "duplicate_content"
+EXCLUDED = "excluded"
 
 
 @dataclass(slots=True)
@@ -18,7 +29,8 @@ class Payload:
     sha256: str
     extension: str
     chunks: Callable[[], Iterable[bytes]]
-    image_columns: Mapping[str, int] = field(default_factory=dict)
+    image_columns: Row = field(default_factory=dict)
+    """Its sizes, and the original's hash if it was resized."""
     stored: Stored | None = None
     """The stored object, if the file already is an object of its own."""
 
@@ -31,7 +43,32 @@ class Large(Declined):
     """A lower bound on the file's size."""
 
 
-Outcome = Payload | FetchError | Large
+@dataclass
+class Filtered(Exception):
+    """The row is left out on purpose."""
+
+    reason: str
+    message: str
+    columns: Row = field(default_factory=dict)
+    """What its record still says. A file's hashes stay, so that a retry can judge it again without fetching it."""
+
+
+Outcome = Payload | FetchError | Large | Filtered
+
+
+def duplicate(reason: str, of_key: str, file_columns: Row) -> Filtered:
+    what = "URL" if reason == DUPLICATE_URL else "file"
+    return Filtered(reason, f"an earlier row has the same {what}", file_columns | {shards.DUPLICATE_OF: of_key})
+
+
+def parsed_rows(table: pa.Table) -> list[Row]:
+    """Return the rows. Parquet can hold what Python cannot, such as text that is not UTF-8, and that is a fault."""
+    try:
+        return rows_in(table)
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        if len(table) > 1:
+            return parsed_rows(table[: len(table) // 2]) + parsed_rows(table[len(table) // 2 :])
+        return [dict.fromkeys(table.column_names) | {"url": "", FAULT: f"a cell cannot be read ({error})"}]
 
 
 class Checksums:

@@ -1,19 +1,30 @@
 """The `output` of a download. It may hold an earlier copy of the same dataset, unless that has more samples."""
 
 import re
-from typing import IO
+from collections.abc import Sequence
 
+from muster.wire.jobs import JobError
 from muster_workers.data import shards
-from muster_workers.data.formats.downloaded import read_index
+from muster_workers.data.formats.downloaded import read_columns, read_index, shard_entries
 from muster_workers.data.parquet import open_parquet
 from muster_workers.data.schemes.remote import open_stored
 from muster_workers.interfaces.output_folder import OutputFolder
+from muster_workers.storage import Stored
 
-_DATASET_NAME = re.compile(rf"\d{{5,}}(\.tar|\.parquet|_stats\.json)|{shards.FILES}|{shards.INDEX}")
+_DATASET_NAME = re.compile(rf"\d{{5,}}(\.tar|\.parquet|_stats\.json)|{shards.FILES}|dataset(-\d{{5,}})?\.json")
 
 
 class Output(OutputFolder):
     marker = shards.INDEX
+    _surplus: Sequence[str] = ()
+    """The earlier copy's plain files that this job has found to be duplicates."""
+
+    def claim(self) -> JobError | None:
+        refusal = super().claim()
+        for name in () if refusal else self._surplus:
+            self._context.inputs.check(f"{self._root}/{name}")
+            self._storage.delete(name)
+        return refusal
 
     def _check_holds_no_other(self, names: list[str]) -> None:
         context = self._context
@@ -22,19 +33,26 @@ class Output(OutputFolder):
                 raise self._refusal(f"holds {taken}, which is not from this download")
         elif earlier.fingerprint != self._fingerprint:
             raise self._refusal("holds a dataset from another manifest, or with other params")
-        elif own := context.artifacts.get(shards.INDEX):  # It exists once the download is done.
-            self._check_loses_nothing(earlier, shards.DatasetIndex.model_validate_json(context.storage.get(own.key)))
+        elif shards.INDEX in context.artifacts:  # It exists once the download is done.
+            self._check_loses_nothing(earlier)
 
-    def _check_loses_nothing(self, earlier: shards.DatasetIndex, index: shards.DatasetIndex) -> None:
+    def _check_loses_nothing(self, earlier: shards.DatasetIndex) -> None:
+        entries = shard_entries(self._context.inputs, self._root, earlier)
+        tables = {entry.files[-1].name: entry.files[-1].sha256 for entry in entries}
+        own = (each for batch in self._context.artifact_batches() for each in batch.items() if each[0] in tables)
+        dropped = [file for name, table in own if table.sha256 != tables[name] for file in self._dropped(name, table)]
+        self._surplus = [file for file in dropped if file.startswith(f"{shards.FILES}/")]
+
+    def _dropped(self, name: str, table: Stored) -> list[str]:
+        """Return the files of the earlier copy's shard that this job has filtered. Refuse if it failed to get one."""
         context = self._context
-        for old, new in zip(earlier.shards, index.shards, strict=False):
-            if new.succeeded < new.rows and old.files != new.files:
-                ours = open_stored(context.storage, context.artifacts[name := f"{new.name}.parquet"])
-                with context.inputs.open(f"{self._root}/{name}") as theirs:
-                    if lost := sorted(_stored_keys(theirs, name) - _stored_keys(ours, name)):
-                        raise self._refusal(f"holds this dataset with sample {lost[0]}, which this job did not get")
-
-
-def _stored_keys(table: IO[bytes], name: str) -> set[str]:
-    rows = open_parquet(table, name).read(["key", "status"], use_threads=False).to_pylist()
-    return {row["key"] for row in rows if row["status"] == shards.SUCCESS}
+        ours = open_parquet(open_stored(context.storage, table), name).read(["status"], use_threads=False)
+        theirs = read_columns(context.inputs, f"{self._root}/{name}", ["key", "status", "payload_name"])
+        context.meter.beat()
+        dropped = []
+        for old, status in zip(theirs.to_pylist(), ours["status"].to_pylist(), strict=True):
+            if old["status"] == shards.SUCCESS and status == shards.FILTERED:
+                dropped.append(old["payload_name"])
+            elif old["status"] == shards.SUCCESS and status != shards.SUCCESS:
+                raise self._refusal(f"holds this dataset with sample {old['key']}, which this job did not get")
+        return dropped

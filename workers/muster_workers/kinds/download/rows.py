@@ -8,12 +8,12 @@ import torch
 
 from muster.wire import limits
 from muster.wire.kinds.download import DownloadParams
+from muster_workers.data import shards
 from muster_workers.interfaces.context import RankContext
 from muster_workers.kinds.download.images import ProcessedImage, process_image
-from muster_workers.kinds.download.manifest import FAULT
 from muster_workers.kinds.download.names import extension_of
 from muster_workers.kinds.download.objects import Objects
-from muster_workers.kinds.download.outcomes import Checksums, Large, Outcome, Payload, Row
+from muster_workers.kinds.download.outcomes import FAULT, Checksums, Filtered, Large, Outcome, Payload, Row
 from muster_workers.kinds.download.spool import Spool, Spooled
 from muster_workers.net.content import check_content
 from muster_workers.net.errors import FetchError, check_size
@@ -58,8 +58,7 @@ class RowFetcher:
         *,
         large_bytes: int | None,
     ) -> Future[None]:
-        """Begin to fetch the rows into the spool. `on_outcome` is called on the fetcher's thread, with each row's key."""
-
+        """Begin to fetch the rows into the spool. The fetcher's thread calls `on_outcome` with each row's key."""
         pending = iter(rows.items())
 
         async def fetch_some() -> None:
@@ -67,7 +66,7 @@ class RowFetcher:
                 sink = Spooled(spool, row, large_bytes, self._meter)
                 try:
                     on_outcome(position, await self._fetch(row, sink))
-                except (FetchError, Large) as outcome:
+                except (FetchError, Large, Filtered) as outcome:
                     sink.clear()
                     outcome.__context__ = None
                     on_outcome(position, outcome.with_traceback(None))
@@ -106,15 +105,17 @@ class RowFetcher:
         if not self._params.wants_images:
             return Payload(sink.size, sink.sha256, extension_of(url, content_type), sink.take)
         picture = await self._processed(sink)
+        columns: Row = picture.columns
         if picture.resized is not None:
+            columns[shards.ORIGINAL_SHA256] = sink.sha256
             sink.replace_with(picture.resized)
-        return Payload(sink.size, sink.sha256, picture.extension, sink.take, picture.columns)
+        return Payload(sink.size, sink.sha256, picture.extension, sink.take, columns)
 
     async def _processed(self, sink: Spooled) -> ProcessedImage:
         self._add_undecoded(sink.size)
         try:
             return await asyncio.wrap_future(
-                self._decoders.submit(lambda: process_image(b"".join(sink.chunks()), self._params.resize))
+                self._decoders.submit(lambda: process_image(b"".join(sink.chunks()), self._params))
             )
         finally:
             self._add_undecoded(-sink.size)

@@ -8,14 +8,14 @@ from itertools import starmap
 import pyarrow as pa
 
 from muster.wire.kinds.download import DownloadParams
+from muster_workers.base.messages import Artifacts
 from muster_workers.data import shards
 from muster_workers.interfaces.commits import Commits, Finished
 from muster_workers.interfaces.context import RankContext
 from muster_workers.interfaces.plans import Unit
 from muster_workers.kinds.download import records
-from muster_workers.kinds.download.formats import FORMATS, Sample
-from muster_workers.kinds.download.manifest import parsed_rows
-from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
+from muster_workers.kinds.download.formats import FORMATS, Sample, ShardFiles
+from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row, parsed_rows
 from muster_workers.kinds.download.records import ShardCounts
 from muster_workers.kinds.download.redaction import redacted_message, redacted_table
 from muster_workers.net.errors import FetchError
@@ -28,18 +28,27 @@ class ShardStore:
     def __init__(self, params: DownloadParams, context: RankContext, commits: Commits) -> None:
         self._params = params
         self._context = context
-        self._commits = commits
-        self._own_columns = shards.OWN_COLUMNS | (shards.IMAGE_COLUMNS if params.wants_images else {})
+        self.commits = commits
+        self._own_columns = shards.own_columns(params)
+
+    def row_numbers(self, unit: Unit) -> range:
+        """Return where the shard's rows stand in the manifest."""
+        first = unit.number * self._params.shard_size
+        return range(first, first + unit.size)
+
+    def files_of(self, number: int, artifacts: Artifacts) -> ShardFiles:
+        name = shards.shard_name(number)
+        return FORMATS[self._params.format](self._context, name, artifacts, self._context.artifact_key)
 
     def read(self, unit: Unit, shard: Shard) -> dict[int, Outcome]:
-        name = shards.shard_name(unit.number)
-        files = FORMATS[self._params.format](self._context, name, shard.artifacts, self._context.artifact_key)
-        outcomes: dict[int, Outcome] = {}
+        files, outcomes = self.files_of(unit.number, shard.artifacts), dict[int, Outcome]()
         for position, record in enumerate(files.read_table(list(self._own_columns)).to_pylist()):
             if record["status"] == shards.SUCCESS:
                 outcomes[position] = files.payload_of(position, record)
             elif record["status"] == records.DEFERRED:
                 outcomes[position] = Large(record["payload_bytes"])
+            elif record["status"] == shards.FILTERED:
+                outcomes[position] = records.filtered_of(record)
             else:
                 outcomes[position] = FetchError(record["error_class"], record["error_message"])
         return outcomes
@@ -53,13 +62,18 @@ class ShardStore:
         started: float,
         *,
         is_checked: bool,
+        folder: str = "",
     ) -> Shard:
-        """Store the shard with its URLs' secrets hidden. `rows` are those of `table`, and each has an outcome."""
+        """Store the shard with its URLs' secrets hidden. `rows` are those of `table`, and each has an outcome.
+
+        A shard that this attempt has written before needs a `folder`, so that its last commit holds until the next.
+        """
         urls = [row["url"] for row in rows]
         if (shown := redacted_table(table)) is not table:
             table, rows = shown, parsed_rows(shown)
         name, samples = shards.shard_name(unit.number), list[Sample]()
-        files = FORMATS[self._params.format](self._context, name, {}, self._context.artifact_key)
+        files = self.files_of(unit.number, {})
+        files.move_to(lambda name: self._context.artifact_key(folder + name))
 
         def as_sample(position: int, outcome: Outcome) -> Sample:
             if isinstance(outcome, FetchError):
@@ -78,9 +92,9 @@ class ShardStore:
         if not is_draft:
             with files.writing(f"{name}_stats.json") as upload:
                 upload.write(records.statistics_of(counts, started))
-        shard = self._commits.put(unit.number, counts, files.artifacts)
-        if not is_draft:
-            self._commits.log(unit.number, unit.size, reused=False)
+        shard = self.commits.put(unit.number, counts, files.artifacts)
+        if not (is_draft or folder):
+            self.commits.log(unit.number, unit.size, reused=False)
         return shard
 
     def draft_key(self, number: int, name: str) -> str:

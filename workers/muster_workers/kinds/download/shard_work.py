@@ -17,15 +17,23 @@ from typing import TypeVar
 import pyarrow as pa
 
 from muster.wire.kinds.download import DownloadParams
-from muster_workers.interfaces.commits import Commits
+from muster_workers.data import shards
 from muster_workers.interfaces.context import RankContext
 from muster_workers.interfaces.plans import Unit
 from muster_workers.kinds.download.failure_counter import FailureCounter
 from muster_workers.kinds.download.large import LargeFile, store_large_file
-from muster_workers.kinds.download.manifest import parsed_rows
-from muster_workers.kinds.download.outcomes import Large, Outcome, Payload, Row
+from muster_workers.kinds.download.outcomes import (
+    DUPLICATE_URL,
+    Filtered,
+    Large,
+    Outcome,
+    Payload,
+    Row,
+    duplicate,
+    parsed_rows,
+)
 from muster_workers.kinds.download.overlap import overlapped
-from muster_workers.kinds.download.planning import DownloadPlan
+from muster_workers.kinds.download.planning.plan import DownloadPlan
 from muster_workers.kinds.download.recheck import Corrections, corrected, corrections_of, is_wrong_file
 from muster_workers.kinds.download.records import ShardCounts
 from muster_workers.kinds.download.redaction import redacted_table
@@ -60,36 +68,35 @@ class ShardWork:
         plan: DownloadPlan,
         rows_of: Callable[[Unit], pa.Table],
         fetcher: RowFetcher,
+        store: ShardStore,
     ) -> None:
         self._params = params
         self._context = context
         self._plan = plan
         self._rows_of = rows_of
         self._fetcher = fetcher
-        self._commits = Commits(context, plan, "files")
+        self._shards, self._commits = store, store.commits
+        distinct_rows = plan.rows - plan.url_duplicates.rows
         self._failures = FailureCounter(
-            context.group.key_values, params.max_failure_rate, plan.rows, params.shard_size, fetcher.halt
+            context.group.key_values, params.max_failure_rate, distinct_rows, params.shard_size, fetcher.halt
         )
         self._usage = SpoolUsage()
         self._streamed_shards = threading.Semaphore(_STREAMED_SHARDS)
         self._open_rows: dict[int, int] = {}
-        self._shards = ShardStore(params, context, self._commits)
         self._large_bytes: int | None = _LARGE_BYTES if len(plan.units) < _MANY_SHARDS else _LARGE_BYTES_AMONG_MANY
         if fetcher.holds_files_whole:
             self._large_bytes = None
 
     def run(self) -> dict[int, Shard]:
-        """Do this rank's share. On rank 0, return every shard that was written, in order."""
+        """Do this rank's share, and return the shards that it finished."""
         group = self._context.group
-        written = group.merge(
-            self._overlapped(self._fetch_shard, self._pull_shards(), _OPEN_SHARDS, self._wants_another_shard)
-        )
-        drafts = group.broadcast({number: shard for number, shard in written.items() if shard.partial.large})
-        if not drafts:
-            return written
+        mine = self._overlapped(self._fetch_shard, self._pull_shards(), _OPEN_SHARDS, self._wants_another_shard)
+        own_drafts = {number: mine.pop(number) for number in list(mine) if mine[number].partial.large}
+        if not (drafts := group.broadcast(group.merge(own_drafts))):
+            return mine
         large, numbers = self._fetch_large_files(drafts), list(drafts)
         pulled = (numbers[index] for index in group.pull(len(numbers)))
-        return written | group.merge({number: self._complete(number, drafts[number], large) for number in pulled})
+        return mine | {number: self._complete(number, drafts[number], large) for number in pulled}
 
     def _overlapped(
         self, work: Callable[[int], T], numbers: Iterator[int], most: int, wants_more: Callable[[bool], bool]
@@ -149,6 +156,7 @@ class ShardWork:
         if earlier:
             outcomes = _kept(corrected(self._shards.read(unit, earlier), corrections), inherited=earlier.inherited)
             is_checked = earlier.partial.is_checked or not outcomes
+        outcomes = self._url_duplicates(unit) | outcomes
         meter.skip(sum(not isinstance(outcome, Large) for outcome in outcomes.values()))
         self._failures.fail(sum(isinstance(outcome, FetchError) for outcome in outcomes.values()))
         wanted = {position: row for position, row in enumerate(rows) if position not in outcomes}
@@ -169,8 +177,15 @@ class ShardWork:
             in_order = _as_they_arrive(outcomes, len(rows), fetching)
             return self._shards.write(unit, table, rows, in_order, started, is_checked=is_checked)
 
+    def _url_duplicates(self, unit: Unit) -> dict[int, Outcome]:
+        size = self._params.shard_size
+        firsts = self._plan.url_duplicates.among(self._shards.row_numbers(unit), self._context)
+        return {
+            row % size: duplicate(DUPLICATE_URL, shards.key_of_row(first, size), {}) for row, first in firsts.items()
+        }
+
     def _count(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Payload):
+        if isinstance(outcome, Payload | Filtered):
             self._context.meter.advance(1)
         elif isinstance(outcome, FetchError) and outcome.error_class != NOT_TRIED:
             self._context.meter.advance(1)
@@ -248,7 +263,7 @@ def _is_reusable(shard: Shard) -> bool:
     A retry fetches every failed row again. A later attempt of the same job fetches only those that were not tried.
     """
     counts = shard.partial
-    return counts.succeeded == counts.rows if shard.inherited else not counts.not_tried
+    return counts.succeeded + counts.filtered == counts.rows if shard.inherited else not counts.not_tried
 
 
 def _kept(outcomes: Mapping[int, Outcome], *, inherited: bool) -> dict[int, Outcome]:

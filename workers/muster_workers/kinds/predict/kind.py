@@ -50,7 +50,7 @@ class Predict(TaskKind[PredictParams, Shard]):
             assert isinstance(ended.result, PredictResult)
             ended.result.dataset = params.output
         if context.group.broadcast(ended is not None and not ended.error):
-            folder.fill(shards_among(context.artifacts))
+            folder.fill([shards_among(context.artifacts)])
         return ended
 
     def run_unit(self, plan: TaskPlan, unit: Unit, rows: pa.Table) -> Shard:

@@ -1,5 +1,7 @@
 """The `output` of predictions. It may hold an earlier copy from the same model, data and params."""
 
+from collections.abc import Iterable
+
 from muster.wire.kinds.predict import SHARDS_FOLDER
 from muster_workers.base.messages import Artifacts
 from muster_workers.interfaces.output_folder import OutputFolder
@@ -9,11 +11,11 @@ class Output(OutputFolder):
     marker = "_SUCCESS"
     """As Spark names it. Readers of Parquet folders pass over it."""
 
-    def fill(self, artifacts: Artifacts) -> None:
+    def fill(self, batches: Iterable[Artifacts]) -> None:
         if self._context.group.rank == 0:
             self._context.save_artifact(self.marker, self._fingerprint.encode())
-            artifacts = artifacts | {self.marker: self._context.artifacts.pop(self.marker)}
-        super().fill(artifacts)
+            batches = [*batches, {self.marker: self._context.artifacts.pop(self.marker)}]
+        super().fill(batches)
 
     def _check_holds_no_other(self, names: list[str]) -> None:
         if self.marker in names:

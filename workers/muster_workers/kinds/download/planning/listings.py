@@ -17,7 +17,8 @@ from muster_workers.data.formats.registry import MANIFEST_SUFFIXES
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.parquet import table_of
 from muster_workers.data.schemes.s3 import objects_under
-from muster_workers.kinds.download.manifest import FAULT, Manifest
+from muster_workers.kinds.download.outcomes import FAULT
+from muster_workers.kinds.download.planning.manifest import Manifest
 
 _PAGE = 1000
 _SPARK_PART = re.compile(r"(^|/)part-[\w-]+(\.gz)?$")
@@ -95,7 +96,7 @@ def _listing(entries: Iterable[_Entry], version_column: str, uri: str, params: D
     text = pa.string()
     schema = pa.schema({"url": text, "path": text, "size": pa.int64(), version_column: text, FAULT: text})
     rows = ((*entry, None) for entry in _matching(entries, params.patterns or ["*"], uri))
-    return Manifest((table_of(page, schema) for page in batched(rows, _PAGE)), schema.names[:-1], is_listing=True)
+    return Manifest((table_of(page, schema) for page in batched(rows, _PAGE)), schema.remove(len(schema) - 1))
 
 
 def _matching(entries: Iterable[_Entry], patterns: list[str], uri: str) -> Iterator[_Entry]:
