@@ -1,0 +1,37 @@
+"""A clean dataset from the command line and the SDK, and a job with more artifacts than one transaction takes."""
+
+import io
+import json
+
+import pyarrow.parquet as pq
+
+from muster_workers.storage.artifact_lists import ARTIFACTS_IN_A_LIST
+from tests.support.images import IMAGES, image_table
+from tests.support.site import png
+
+
+def test_a_member_excludes_a_test_set_on_their_own_machine_and_an_earlier_download(service, site, tmp_path):
+    member, test_set = service.member(), image_table(tmp_path, IMAGES[:2])["data"]
+    urls = [site.add("a.png", image) for image in [*IMAGES[:5], IMAGES[4], png(0, (4, 4)), png(0, (8, 40))]]
+    (tmp_path / "urls.txt").write_text("\n".join([*urls, urls[3]]))
+    flags = ["--dedupe", "content", "--exclude", "images.csv", "--min-size", 5, "--max-aspect-ratio", 3, "--json"]
+    ran = service.cli("download", "urls.txt", *flags, "-n", 2, token=member.token.secret, cwd=tmp_path)
+    job = member.client.job(json.loads(ran.stdout)["id"])
+    assert pq.read_table(io.BytesIO(job.read_artifact("00000.parquet")))["error_class"].to_pylist() == [
+        *("excluded", "excluded", None, None, None, "duplicate_content", "too_small", "aspect_ratio", "duplicate_url")
+    ]
+    newer = member.client.download(urls=[*urls[:5], site.add("a.png", IMAGES[9])], exclude=[job, test_set], workers=2)
+    assert (newer.wait().result.succeeded, newer.result.filtered_by) == (1, {"excluded": 5})
+
+
+def test_artifacts_are_published_in_chunks_and_all_reach_the_next_job(service, site):
+    count = ARTIFACTS_IN_A_LIST // 3 + 10
+    urls = ["no url"] * (count - 1) + [site.add("last.png", IMAGES[0])]
+    job = service.client.download(urls=urls, shard_size=1, max_failure_rate=1, workers=2).wait()
+    artifacts = list(job.artifacts())
+    assert len({artifact.name for artifact in artifacts}) == 3 * count + 4
+    assert job.refresh().info.stored_bytes == sum(artifact.size for artifact in artifacts)
+    later = service.client.download(urls=urls[-1:], exclude=f"{job.uri}/{count - 1:05}.tar", workers=2).wait()
+    assert later.result.filtered == 1
+    later.delete()
+    job.delete()
