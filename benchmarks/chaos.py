@@ -71,7 +71,7 @@ class Workload:
             return lambda handler: (time.sleep(0.2), handler.reply(200, image))
 
         self._folder = Path(folder)
-        self._urls = [site.add("a.png", slowly(png(number))) for number in range(200)] + [f"{site.root}/gone.png"]
+        self._urls = [site.add("a.png", slowly(png(number % 60))) for number in range(200)] + [f"{site.root}/gone.png"]
         self._numbers = numbers_table(folder, 160)
         (self._folder / "more").mkdir()
         self._more_numbers = numbers_table(self._folder / "more", 1600)
@@ -104,7 +104,8 @@ class Workload:
                 case "bad input":
                     jobs.append(client.download("/no/such.csv", **options))
                 case _:
-                    jobs.append(client.download(self._manifest(rng), shard_size=5, **options))
+                    dedupe = rng.choice([None, "content"])
+                    jobs.append(client.download(self._manifest(rng), shard_size=5, dedupe=dedupe, **options))
             if kind == "pipeline" and len(jobs) < count:
                 model = {"weights": self._folder / "weights", "model_args": {"num_classes": 5}, "batch_size": 1}
                 task = "image-classification"
@@ -113,7 +114,7 @@ class Workload:
 
     def _manifest(self, rng):
         path = self._folder / f"{rng.getrandbits(64)}.csv"
-        urls = rng.sample(self._urls, rng.randint(20, 40))
+        urls = rng.choices(self._urls, k=rng.randint(20, 40))
         path.write_text("url,label\n" + "".join(f"{url},{rng.randrange(5)}\n" for url in urls))
         return path
 

@@ -10,16 +10,17 @@ from muster.wire.jobs import Progress, Resources
 from muster_service.policy.admission import Policy
 from muster_service.policy.packing import Amount, Node, Placement
 from muster_service.policy.running import Running
-from muster_service.store import attempts
+from muster_service.store import attempts, deletions
 from muster_service.store.database import Database
 from muster_service.store.migrations import migrate
 from muster_service.store.queue import Queued
 from muster_workers.base.messages import Outcome
 from muster_workers.storage import Stored
+from muster_workers.storage.artifact_lists import ARTIFACTS_IN_A_LIST
 from tests.support.servers import postgres_server
 from tests.support.store import Store
 
-NODES, GPUS_EACH, WAITING, ARTIFACTS = 125, 8, 1600, 30_000
+NODES, GPUS_EACH, WAITING, ARTIFACTS = 125, 8, 1600, 3_000_000
 
 
 def shape(workers):
@@ -42,15 +43,21 @@ def publishing(url):
     with closing(Database(url)) as database:
         migrate(database)
         store = Store(database)
-        artifacts = {f"{number:07}.tar": Stored(key="k" * 50, size=1, sha256="0" * 64) for number in range(ARTIFACTS)}
-        return timed(store.do, attempts.publish, store.claim(store.add()), Outcome({}, artifacts), Progress())
+        fence, seconds = store.claim(job := store.add()), []
+        stored = Stored(key="k" * 50, size=1, sha256="0" * 64)
+        for first in range(0, ARTIFACTS, ARTIFACTS_IN_A_LIST):
+            listed = {f"{number:07}.tar": stored for number in range(first, first + ARTIFACTS_IN_A_LIST)}
+            seconds.append(timed(store.do, attempts.add_artifacts, fence, listed))
+        seconds.append(timed(store.do, attempts.publish, fence, Outcome({}), Progress()))
+        deleting_s = timed(store.do, deletions.delete, job)
+    return f"{sum(seconds):.0f} s to publish, {max(seconds):.2f} s at most at once; {deleting_s:.1f} s to delete"
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder, postgres_server() as postgres:
         urls = {"SQLite": f"sqlite:///{folder}/muster.db", "PostgreSQL": postgres.url(postgres.new_database())}
         for name, url in urls.items():
-            print(f"Publishing {ARTIFACTS:,} artifacts on {name}: {publishing(url):.2f} s")
+            print(f"{ARTIFACTS:,} artifacts on {name}: {publishing(url)}", flush=True)
     return meets(f"seconds to decide on {WAITING:,} jobs for {NODES * GPUS_EACH:,} GPUs", deciding(), most=0.25)
 
 
