@@ -183,8 +183,7 @@ class Attempt:
         own: Artifacts = {}
         added_bytes = 0
         try:
-            for stored in outcome.artifact_lists:
-                added_bytes += await self._add_listed(stored)
+            added_bytes = await self._add_listed(outcome.artifact_lists)
             own = await self._save(closed, outcome)
             added_bytes += await self._collector.saved_bytes() if self._collector else 0
         except StorageFailed as failure:
@@ -198,13 +197,16 @@ class Attempt:
         else:
             _log.info("Succeeded")
 
-    async def _add_listed(self, stored: Stored) -> int:
-        """Add a list's artifacts in a transaction of their own, and return their size."""
-        if self._lease.ended.done():
-            return 0
-        listed = await asyncio.to_thread(read_list, open_storage(self._settings.store), stored)
-        await retry_until_available(self._database.write, attempts.add_artifacts, self._fence, listed)
-        return sum(each.size for each in listed.values())
+    async def _add_listed(self, lists: list[Stored]) -> int:
+        """Add each list's artifacts in a transaction of their own, and return their size."""
+        size = 0
+        for stored in lists:
+            await self._context.store.wait_until_back()
+            listed = await asyncio.to_thread(read_list, open_storage(self._settings.store), stored)
+            if not await retry_until_available(self._database.write, attempts.add_artifacts, self._fence, listed):
+                break  # `publish` fails the same fence.
+            size += sum(each.size for each in listed.values())
+        return size
 
     async def _finish_cancelled(self) -> None:
         job_id = self._claim.job_id

@@ -155,10 +155,12 @@ def close_log(connection: sa.Connection, fence: Fence, job_id: str, lines: Lines
     return ClosedLog(records.get(connection, job_id), records.log_page(connection, job_id).text, cursor)
 
 
-def add_artifacts(connection: sa.Connection, fence: Fence, listed: Artifacts) -> None:
-    """Add some of a job's many artifacts, just before `publish` adds the last and ends the job."""
-    if connection.scalar(sa.select(jobs.c.seq).where(fence.holds).with_for_update()):
-        _insert_artifacts(connection, fence, listed)
+def add_artifacts(connection: sa.Connection, fence: Fence, listed: Artifacts) -> bool:
+    """Add some of a job's many artifacts, just before `publish`. Return whether the attempt is still current."""
+    if not connection.scalar(sa.select(jobs.c.seq).where(fence.holds).with_for_update()):
+        return False
+    _insert_artifacts(connection, fence, listed)
+    return True
 
 
 def publish(

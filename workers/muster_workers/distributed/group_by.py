@@ -1,12 +1,12 @@
 """Finds the least value under each hash, over all ranks, with no rank holding all the hashes.
 
-It is a partitioned, external GROUP BY. A rank spills its entries to disk in sorted runs. The ranks then go through
-the hashes one range at a time, and each hash of the range has one rank that sees all of its entries.
+It is a partitioned, external GROUP BY. A rank sums up its entries in runs, which it spills to disk sorted by hash. The
+ranks then go through the hashes one range at a time, and each hash has one rank that sees all of its totals.
 """
 
 import math
-import os
 import tempfile
+from bisect import bisect_right
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -23,9 +23,8 @@ HASH = np.dtype([("high", ">u8"), ("low", ">u8")])
 Hashes = NDArray[Any]
 Values = NDArray[np.int64]
 
-_ENTRY = np.dtype([("high", "u8"), ("low", "u8"), ("value", "i8"), ("place", "i8")])
-_TOTAL = np.dtype([("high", "u8"), ("low", "u8"), ("value", "i8"), ("count", "i8")])
-_ANSWER = np.dtype([("value", "i8"), ("least", "i8")])
+_TOTAL = np.dtype([("high", "u8"), ("low", "u8"), ("least", "i8"), ("count", "i8")])
+_ENTRY = np.dtype([("value", "i8"), ("total", "i8")])
 _ENTRIES_IN_MEMORY = 2**17
 _RANGE_BITS = 12
 _MOST_REPEATED = 10
@@ -38,6 +37,12 @@ class Repeat(NamedTuple):
     least: int
 
 
+class _Run(NamedTuple):
+    first_entry: int
+    bounds: Values
+    """Where among all the rank's totals each range of hashes begins, and where the last one ends."""
+
+
 class GroupBy:
     """Every rank calls `add` any number of times, then `exchange` once, and then `answers` for what it added."""
 
@@ -46,100 +51,118 @@ class GroupBy:
         """After `exchange`, the hashes with the most entries. It is the same on every rank."""
         self._group = group
         self._meter = meter
-        self._added = self._spilled = 0
+        self._added = 0
         self._held: list[NDArray[Any]] = []
-        self._runs: list[Values] = []
-        """For each run in `_entries`, where each range of hashes begins, and where the last one ends."""
-        with on_temporary_disk():
-            self._entries, self._answers = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._runs: list[_Run] = []
+        self._last_read: tuple[_Run | None, Values] = None, np.empty(0, np.int64)
+        self._entries, self._totals = _ArrayFile(_ENTRY), _ArrayFile(_TOTAL)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._entries.close()
-        self._answers.close()
+        self._totals.close()
 
     def add(self, hashes: Hashes, values: ArrayLike) -> range:
         """Add an entry for each hash, and return their places, which `answers` takes."""
-        entries, places = np.empty(len(hashes), _ENTRY), range(self._added, self._added + len(hashes))
-        entries["high"], entries["low"], entries["value"] = hashes["high"], hashes["low"], values
-        entries["place"] = np.arange(places.start, places.stop)
-        self._held.append(entries)
-        self._added = places.stop
-        if self._added - self._spilled >= _ENTRIES_IN_MEMORY:
+        added = np.empty(len(hashes), _TOTAL)
+        added["high"], added["low"], added["least"], added["count"] = hashes["high"], hashes["low"], values, 1
+        self._held.append(added)
+        self._added += len(added)
+        if self._added - self._entries.size >= _ENTRIES_IN_MEMORY:
             self._spill()
         self._meter.beat()
-        return places
+        return range(self._added - len(added), self._added)
 
     def exchange(self) -> None:
         self._spill()
-        rounds = min(math.ceil(max(self._group.all_gather(self._added)) / _ENTRIES_IN_MEMORY), 2**_RANGE_BITS)
+        rounds = min(math.ceil(max(self._group.all_gather(self._totals.size)) / _ENTRIES_IN_MEMORY), 2**_RANGE_BITS)
         for first, stop in pairwise(np.linspace(0, 2**_RANGE_BITS, rounds + 1, dtype=int)):
-            self._exchange(self._read(first, stop))
+            of_runs = [self._totals.read(run.bounds[first], run.bounds[stop]) for run in self._runs]
+            for run, totals in zip(
+                self._runs, _split_like(self._exchanged(np.concatenate(of_runs)), of_runs), strict=True
+            ):
+                self._totals.write(run.bounds[first], totals)
             self._meter.beat()
         self.most_repeated = _most([each for theirs in self._group.all_gather(self.most_repeated) for each in theirs])
 
     def answers(self, places: range) -> tuple[Values, Values]:
         """Return the entries' own values, and for each the least value under its hash."""
-        with on_temporary_disk():
-            data = os.pread(self._answers.fileno(), len(places) * _ANSWER.itemsize, places.start * _ANSWER.itemsize)
-        answers = np.frombuffer(data, _ANSWER)
-        return answers["value"], answers["least"]
+        entries = self._entries.read(places.start, places.stop)
+        if not places:
+            return entries["value"], entries["value"]
+        run = self._runs[bisect_right(self._runs, places.start, key=lambda run: run.first_entry) - 1]
+        if self._last_read[0] is not run:  # Callers ask in the order in which they added.
+            self._last_read = run, self._totals.read(run.bounds[0], run.bounds[-1])["least"]
+        return entries["value"], self._last_read[1][entries["total"]]
 
     def _spill(self) -> None:
-        entries, self._held = np.concatenate([np.empty(0, _ENTRY), *self._held]), []
-        ranges = (entries["high"] >> (64 - _RANGE_BITS)).astype(np.uint16)
-        self._runs.append(self._spilled + np.cumsum([0, *np.bincount(ranges, minlength=2**_RANGE_BITS)]))
-        with on_temporary_disk():
-            self._entries.write(entries[np.argsort(ranges, kind="stable")].tobytes())
-            # Zeros claim the room now, since a full disk would kill a process that writes through a memory map.
-            self._answers.write(bytes(len(entries) * _ANSWER.itemsize))
-            self._entries.flush()
-            self._answers.flush()
-        self._spilled = self._added
+        added, self._held = np.concatenate([np.empty(0, _TOTAL), *self._held]), []
+        entries = np.empty(len(added), _ENTRY)
+        entries["value"] = added["least"]
+        totals, entries["total"] = _summed(added)
+        sizes = np.bincount((totals["high"] >> (64 - _RANGE_BITS)).astype(np.int64), minlength=2**_RANGE_BITS)
+        self._runs.append(_Run(self._entries.size, self._totals.size + np.cumsum([0, *sizes])))
+        self._entries.write(self._entries.size, entries)
+        self._totals.write(self._totals.size, totals)
 
-    def _read(self, first_range: int, stop_range: int) -> NDArray[Any]:
-        spans = (run[[first_range, stop_range]] * _ENTRY.itemsize for run in self._runs)
-        with on_temporary_disk():
-            data = b"".join(os.pread(self._entries.fileno(), stop - start, start) for start, stop in spans)
-        return np.frombuffer(data, _ENTRY)
-
-    def _exchange(self, entries: NDArray[Any]) -> None:
-        """Only a rank's totals travel, so a hash that is in most rows does not swamp its owner."""
-        group = self._group
-        totals, total_of_entry = _totals(entries, np.ones(len(entries), np.int64))
-        owners = (totals["low"] % group.size).astype(np.int64)
+    def _exchanged(self, totals: NDArray[Any]) -> NDArray[Any]:
+        """Return the same totals, each with the least value that any rank has under its hash."""
+        group, (mine, mine_of_total) = self._group, _summed(totals)
+        owners = (mine["low"] % group.size).astype(np.int64)
         by_owner = np.argsort(owners, kind="stable")
-        parts = group.all_to_all(np.split(totals[by_owner], np.cumsum(np.bincount(owners, minlength=group.size))[:-1]))
-        received = np.concatenate(parts)
-        owned, owned_of_received = _totals(received, received["count"])
+        parts = group.all_to_all(np.split(mine[by_owner], np.cumsum(np.bincount(owners, minlength=group.size))[:-1]))
+        owned, owned_of_received = _summed(np.concatenate(parts))
         self._note_repeats(owned[owned["count"] > 1])
-        replies = np.split(owned["value"][owned_of_received], np.cumsum(list(map(len, parts)))[:-1])
-        totals["value"][by_owner] = np.concatenate(group.all_to_all(replies))
-        if len(entries):
-            answers = np.memmap(self._answers, _ANSWER, "r+")
-            answers["value"][entries["place"]] = entries["value"]
-            answers["least"][entries["place"]] = totals["value"][total_of_entry]
+        mine["least"][by_owner] = np.concatenate(
+            group.all_to_all(_split_like(owned["least"][owned_of_received], parts))
+        )
+        return mine[mine_of_total]
 
     def _note_repeats(self, totals: NDArray[Any]) -> None:
-        top = totals[np.lexsort((totals["value"], -totals["count"]))[:_MOST_REPEATED]]
-        self.most_repeated = _most([*self.most_repeated, *map(Repeat, top["count"].tolist(), top["value"].tolist())])
+        top = totals[np.lexsort((totals["least"], -totals["count"]))[:_MOST_REPEATED]]
+        self.most_repeated = _most([*self.most_repeated, *map(Repeat, top["count"].tolist(), top["least"].tolist())])
 
 
-def _totals(entries: NDArray[Any], counts: Values) -> tuple[NDArray[Any], Values]:
-    """Return each distinct hash with its least value and its count, and for each entry the index of its total."""
-    order = np.lexsort((entries["low"], entries["high"]))
-    high, low = entries["high"][order], entries["low"][order]
+class _ArrayFile:
+    """An array in a temporary file. It is not mapped, so it takes no resident memory."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.size = 0
+        self._dtype = dtype
+        with on_temporary_disk():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.close = self._file.close
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        with on_temporary_disk():
+            self._file.seek(start * self._dtype.itemsize)
+            return np.frombuffer(self._file.read((stop - start) * self._dtype.itemsize), self._dtype)
+
+    def write(self, start: int, items: NDArray[Any]) -> None:
+        with on_temporary_disk():
+            self._file.seek(start * self._dtype.itemsize)
+            self._file.write(items.tobytes())
+        self.size = max(self.size, int(start) + len(items))
+
+
+def _summed(totals: NDArray[Any]) -> tuple[NDArray[Any], Values]:
+    """Return one total for each distinct hash, sorted, and for each given total the index of the one it went into."""
+    order = np.lexsort((totals["low"], totals["high"]))
+    high, low = totals["high"][order], totals["low"][order]
     is_first = np.ones(len(order), bool)
     is_first[1:] = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
     starts = np.flatnonzero(is_first)
-    totals, total_of_entry = np.empty(len(starts), _TOTAL), np.empty(len(order), np.int64)
-    totals["high"], totals["low"] = high[starts], low[starts]
-    totals["value"] = np.minimum.reduceat(entries["value"][order], starts)
-    totals["count"] = np.add.reduceat(counts[order], starts)
-    total_of_entry[order] = np.cumsum(is_first) - 1
-    return totals, total_of_entry
+    sums, sum_of_total = totals[order[starts]], np.empty(len(order), np.int64)
+    sums["least"] = np.minimum.reduceat(totals["least"][order], starts)
+    sums["count"] = np.add.reduceat(totals["count"][order], starts)
+    sum_of_total[order] = np.cumsum(is_first) - 1
+    return sums, sum_of_total
+
+
+def _split_like(whole: NDArray[Any], parts: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    return np.split(whole, np.cumsum(list(map(len, parts)))[:-1])
 
 
 def _most(repeats: list[Repeat]) -> list[Repeat]:

@@ -59,7 +59,7 @@ class RankContext:
                 self.meter.beat()
 
     def add_artifacts(self, added: Artifacts) -> None:
-        """Add artifacts that are stored already. However many come, only a few thousand stay in memory."""
+        """Add artifacts that are stored already. However many come, only one list of them stays in memory."""
         for name, stored in added.items():
             self.artifacts[name] = stored
             if len(self.artifacts) >= artifact_lists.ARTIFACTS_IN_A_LIST:

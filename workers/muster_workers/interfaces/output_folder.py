@@ -68,6 +68,7 @@ class OutputFolder(ABC):
             if not had_claim:
                 self._storage.delete(self._claim_file)
             return as_job_error(refusal)
+        self._make_room()
         self._storage.delete(self.marker)
         return None
 
@@ -88,6 +89,9 @@ class OutputFolder(ABC):
     @abstractmethod
     def _check_holds_no_other(self, names: list[str]) -> None:
         """Raise a `_refusal` if a folder with these entries holds anything but this job's dataset."""
+
+    def _make_room(self) -> None:  # noqa: B027 (most kinds overwrite every file of an earlier copy)
+        """Delete the files of an earlier copy that this one lacks, while the marker still says which they are."""
 
     def _check_entries(self, names: list[str]) -> None:
         if any(name.startswith(_CLAIM) and name != self._claim_file for name in names):

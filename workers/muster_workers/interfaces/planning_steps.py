@@ -1,6 +1,7 @@
 """Planning that the ranks share out in steps. Each step is committed, so a later attempt repeats none that ended."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -34,11 +35,11 @@ class PlanningSteps:
         group, mine = self._context.group, {}
         steps = group.broadcast(steps)
         for index in group.pull(len(steps)):
-            key = f"{self._folder}/{_sha256(f'{what} {steps[index].model_dump_json()}'.encode())}.json"
+            key = f"{self._folder}/{_sha256(what.encode() + _json_of(steps[index]))}.json"
             found = self._find(key, result_type)
             mine[index] = found or work(steps[index])
             if not found:
-                self._storage.put(key, mine[index].model_dump_json().encode())
+                self._storage.put(key, _json_of(mine[index]))
             if len(steps) > 1:
                 print(f"Planning: {what} {index + 1:,} of {len(steps):,} {'reused' if found else 'done'}\n", end="")
             self._context.meter.beat()
@@ -63,8 +64,12 @@ class PlanningSteps:
     def _find(self, key: str, result_type: type[PartialT]) -> PartialT | None:
         if self._context.assignment.attempt > 1:
             with suppress(Missing):
-                return result_type.model_validate_json(self._storage.get(key))
+                return result_type.model_validate(json.loads(self._storage.get(key)))
         return None
+
+
+def _json_of(model: Partial) -> bytes:
+    return json.dumps(model.model_dump(mode="json")).encode()  # pydantic's own refuses a path that is not UTF-8
 
 
 def _sha256(data: bytes) -> str:

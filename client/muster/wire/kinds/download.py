@@ -63,7 +63,7 @@ class Excluded(Request):
 
 def as_exclusions(value: Any) -> list[Any]:
     """Return `exclude` in full. One dataset may be given without the list, and a URI stands for `{"data": URI}`."""
-    listed = value if isinstance(value, list | tuple) else [value]
+    listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return [dict(each) if isinstance(each, Mapping | Excluded) else {"data": each} for each in listed]
 
 

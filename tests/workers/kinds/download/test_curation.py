@@ -154,6 +154,22 @@ def test_a_retry_gives_what_one_good_run_would(ranks, site, tmp_path, format):
     assert "other params" in ranks.refuse("download", **params, output=str(out))
 
 
+@pytest.mark.parametrize("filter", [{"min_size": 8}, {"dedupe": "content"}])
+def test_a_host_that_now_sends_a_placeholder_cannot_empty_the_output(ranks, site, tmp_path, filter):
+    params = {"urls": [site.add("a.png", image) for image in IMAGES[:3]], "format": "files", "output": str(tmp_path)}
+    ranks.succeed("download", **params, **filter)
+    site.pages = dict.fromkeys(site.pages, png(0, (1, 1)))
+    assert "which this job did not get" in ranks.refuse("download", **params, **filter)
+    assert {path.read_bytes() for path in (tmp_path / "files").iterdir()} == set(IMAGES[:3])
+
+
+def test_a_resized_dataset_without_its_originals_hashes_cannot_be_excluded(ranks, site, tmp_path):
+    urls = [site.add("a.png", IMAGES[0])]
+    ranks.succeed("download", urls=urls, resize=4, output=str(tmp_path))
+    pq.write_table(pq.read_table(table := tmp_path / "00000.parquet").drop_columns("original_sha256"), table)
+    assert "kept no hash of their originals" in ranks.refuse("download", urls=urls, exclude=str(tmp_path))
+
+
 def test_images_are_judged_by_their_sides_before_resizing(ranks, site):
     sides = [(10, 10), (9, 12), (12, 9), (10, 25), (26, 10), (10, 26), (3, 30)]
     urls = [site.add("a.png", png(0, size)) for size in sides]
@@ -224,6 +240,46 @@ def resized_download(folder, images, site, ranks):
     return "job://" + ranks.succeed("download", urls=[site.add("a", image) for image in images], resize=3).id
 
 
+def tar_of_a_resized_download(folder, images, site, ranks):
+    return resized_download(folder, images, site, ranks) + "/00000.tar"
+
+
+def clips_with_transcripts(folder, images, **_):
+    (folder / "1" / "2").mkdir(parents=True)
+    (folder / "1" / "2" / "1-2.trans.txt").write_text("1-2-0 ONE\n1-2-1 TWO\n")
+    for number, image in enumerate(images):
+        (folder / "1" / "2" / f"1-2-{number}.flac").write_bytes(image)
+    return str(folder)
+
+
+def tar_with_two_kinds_of_member(folder, images, **_):
+    with tarfile.open(folder / "0.tar", "w") as tar:
+        for name, image in zip(["0.jpg", "0.mp4"], images, strict=True):
+            (member := tarfile.TarInfo(name)).size = len(image)
+            tar.addfile(member, io.BytesIO(image))
+    return str(folder / "0.tar")
+
+
+def two_columns_and_a_list(folder, images, **_):
+    pq.write_table(pa.table({"photo": images[:1], "others": [[{"bytes": images[1]}]]}), folder / "a.parquet")
+    return str(folder / "a.parquet")
+
+
+def coco(folder, images, **_):
+    listed = [{"id": number, "file_name": f"{number}.png", "width": 8, "height": 8} for number in range(len(images))]
+    for each, image in zip(listed, images, strict=True):
+        (folder / each["file_name"]).write_bytes(image)
+    boxes = [{"id": 1, "image_id": 0, "category_id": 1, "bbox": [0, 0, 1, 1]}]
+    content = {"images": listed, "annotations": boxes, "categories": [{"id": 1, "name": "cat"}]}
+    (folder / "instances.json").write_text(json.dumps(content))
+    return str(folder / "instances.json")
+
+
+def urls_beside_a_column_named_like_a_suffix(folder, images, site, **_):
+    (folder / "test.csv").write_text("image_url,pt\n" + "".join(f"{site.add('a', each)},gato\n" for each in images))
+    return str(folder / "test.csv")
+
+
 def same_resizing_as_plain_files(folder, images, site, ranks):
     urls = [site.add("a", image) for image in images]
     ranks.succeed("download", urls=urls, resize=5, format="files", output=str(folder))
@@ -234,7 +290,8 @@ def same_resizing_as_plain_files(folder, images, site, ranks):
     "saved",
     [
         *(class_folders, tars, table_of_urls, images_beside_dead_links, data_uris, table_of_paths),
-        *(resized_download, same_resizing_as_plain_files),
+        *(resized_download, tar_of_a_resized_download, same_resizing_as_plain_files, clips_with_transcripts),
+        *(tar_with_two_kinds_of_member, two_columns_and_a_list, coco, urls_beside_a_column_named_like_a_suffix),
     ],
 )
 def test_exclude_takes_a_dataset_in_any_form(ranks, site, tmp_path, saved):
@@ -255,7 +312,10 @@ def test_an_exclusion_that_cannot_be_kept_fails_before_any_request(ranks, site, 
     assert "has no column of files" in refusal(str(tmp_path / "texts.csv"))
     (tmp_path / "none.csv").write_text("image,label\n")
     assert "would exclude nothing" in refusal(str(tmp_path / "none.csv"))
-    assert "several splits" in refusal(class_folders(tmp_path / "splits", IMAGES[:2])["data"])
+    (tmp_path / "splits").mkdir()
+    for split in ("train", "test"):
+        parquet_of(tmp_path / "splits" / f"{split}.parquet", IMAGES[:1])
+    assert "several splits" in refusal(str(tmp_path / "splits"))
     assert "outside the places" in refusal(table, confined_to=[tmp_path / "splits"])
     assert not site.hits
 

@@ -44,7 +44,7 @@ def mixed_folder(site, tmp_path):
     pq.write_table(pa.Table.from_pylist(rows[:17]), folder / "0.parquet", row_group_size=4)
     (folder / "1.csv").write_text("")
     (folder / "2.jsonl").write_text("\n".join(map(json.dumps, rows[17:22])))
-    (folder / "3.txt").write_text("\n".join(row["url"] for row in rows[22:24]))
+    (folder / "3 in Latin-1: caf\udce9.txt").write_text("\n".join(row["url"] for row in rows[22:24]))
     pq.write_table(pa.Table.from_pylist(rows[24:]), folder / "4.parquet", row_group_size=9)
     return folder, [(row["url"], None if row["number"] in (22, 23) else row["number"]) for row in rows]
 
@@ -100,6 +100,16 @@ def test_a_parquet_file_that_changes_between_two_steps_is_not_mixed_with_its_old
     assert "changed while the job was planned" in ranks.refuse(
         "download", manifest=str(manifest), job_id=job_id, attempt=2
     )
+
+
+def test_an_arrow_file_of_string_views_is_not_spilled_many_times_over(ranks, tmp_path, monkeypatch):
+    urls = pa.array([f"not a URL, number {number}" for number in range(20_000)], pa.string_view())
+    with pa.ipc.new_file(manifest := str(tmp_path / "m.arrow"), pa.schema({"url": urls.type})) as file:
+        file.write_table(pa.table({"url": urls}))
+    monkeypatch.setattr(Planner, "_cut", broken_at(1, None))
+    ranks.refuse("download", "storage", manifest=manifest, job_id=(job_id := uuid.uuid4().hex))
+    spilled = sum(each.size for each in open_storage(ranks.store).walk(layout.planning_folder(job_id)))
+    assert 0 < spilled < urls.nbytes / 4
 
 
 def test_a_dataset_of_many_shards_has_its_index_in_parts(ranks, site, tmp_path, cnn, monkeypatch):

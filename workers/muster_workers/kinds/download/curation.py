@@ -6,6 +6,7 @@ hashes in the shards' tables alone. So it is the same on any number of ranks, af
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import closing
 from functools import partial
 from itertools import count
@@ -41,6 +42,7 @@ from muster_workers.storage import layout
 
 _READ_AT_ONCE = 4
 _REWRITTEN_AT_ONCE = 3
+_BEAT_EVERY_S = 0.5
 _IN_EXCLUDE = -1
 """The value of an excluded file's hash. It is less than any row's number."""
 
@@ -139,7 +141,10 @@ class Curation:
         rows = parsed_rows(table := self._rows_of(unit))
         wanted = {position: row for position, row in enumerate(rows) if position not in outcomes}
         with closing(Spool(self._usage)) as spool:
-            self._fetcher.start(wanted, spool, outcomes.__setitem__, large_bytes=None).result()
+            fetching = self._fetcher.start(wanted, spool, outcomes.__setitem__, large_bytes=None)
+            while not wait([fetching], _BEAT_EVERY_S).done:  # A host may ask for a long pause.
+                context.meter.beat()
+            fetching.result()
             in_order = (outcomes[position] for position in range(unit.size))
             mine[number] = self._shards.write(
                 unit, table, rows, in_order, started, is_checked=old.partial.is_checked, folder=folder

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from muster.wire.jobs import JobError
 from muster_workers.data import shards
 from muster_workers.data.formats.downloaded import read_columns, read_index, shard_entries
 from muster_workers.data.parquet import open_parquet
 from muster_workers.data.schemes.remote import open_stored
 from muster_workers.interfaces.output_folder import OutputFolder
+from muster_workers.kinds.download.outcomes import DUPLICATE_CONTENT
 from muster_workers.storage import Stored
 
 _DATASET_NAME = re.compile(rf"\d{{5,}}(\.tar|\.parquet|_stats\.json)|{shards.FILES}|dataset(-\d{{5,}})?\.json")
@@ -19,12 +19,11 @@ class Output(OutputFolder):
     _surplus: Sequence[str] = ()
     """The earlier copy's plain files that this job has found to be duplicates."""
 
-    def claim(self) -> JobError | None:
-        refusal = super().claim()
-        for name in () if refusal else self._surplus:
+    def _make_room(self) -> None:
+        for name in self._surplus:
             self._context.inputs.check(f"{self._root}/{name}")
             self._storage.delete(name)
-        return refusal
+            self._context.meter.beat()
 
     def _check_holds_no_other(self, names: list[str]) -> None:
         context = self._context
@@ -44,15 +43,15 @@ class Output(OutputFolder):
         self._surplus = [file for file in dropped if file.startswith(f"{shards.FILES}/")]
 
     def _dropped(self, name: str, table: Stored) -> list[str]:
-        """Return the files of the earlier copy's shard that this job has filtered. Refuse if it failed to get one."""
-        context = self._context
-        ours = open_parquet(open_stored(context.storage, table), name).read(["status"], use_threads=False)
-        theirs = read_columns(context.inputs, f"{self._root}/{name}", ["key", "status", "payload_name"])
+        """Return the files of the earlier copy's shard that another row now has. Refuse if it would lose any other."""
+        context, columns = self._context, ["key", "status", "error_class", "sha256", "payload_name"]
+        ours = open_parquet(open_stored(context.storage, table), name).read(columns, use_threads=False)
+        theirs = read_columns(context.inputs, f"{self._root}/{name}", columns)
         context.meter.beat()
         dropped = []
-        for old, status in zip(theirs.to_pylist(), ours["status"].to_pylist(), strict=True):
-            if old["status"] == shards.SUCCESS and status == shards.FILTERED:
+        for old, new in zip(theirs.to_pylist(), ours.to_pylist(), strict=True):
+            if old["status"] == shards.SUCCESS != new["status"]:
+                if (new["error_class"], new["sha256"]) != (DUPLICATE_CONTENT, old["sha256"]):
+                    raise self._refusal(f"holds this dataset with sample {old['key']}, which this job did not get")
                 dropped.append(old["payload_name"])
-            elif old["status"] == shards.SUCCESS and status != shards.SUCCESS:
-                raise self._refusal(f"holds this dataset with sample {old['key']}, which this job did not get")
         return dropped

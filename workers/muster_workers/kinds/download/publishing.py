@@ -1,4 +1,4 @@
-"""Lists a dataset's shards in its index and among the job's artifacts, a few thousand at a time."""
+"""Lists a dataset's shards in its index and among the job's artifacts, a bounded number at a time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping

@@ -36,9 +36,9 @@ class ShardStore:
         first = unit.number * self._params.shard_size
         return range(first, first + unit.size)
 
-    def files_of(self, number: int, artifacts: Artifacts) -> ShardFiles:
-        name = shards.shard_name(number)
-        return FORMATS[self._params.format](self._context, name, artifacts, self._context.artifact_key)
+    def files_of(self, number: int, artifacts: Artifacts, folder: str = "") -> ShardFiles:
+        context, name = self._context, shards.shard_name(number)
+        return FORMATS[self._params.format](context, name, artifacts, lambda file: context.artifact_key(folder + file))
 
     def read(self, unit: Unit, shard: Shard) -> dict[int, Outcome]:
         files, outcomes = self.files_of(unit.number, shard.artifacts), dict[int, Outcome]()
@@ -72,8 +72,7 @@ class ShardStore:
         if (shown := redacted_table(table)) is not table:
             table, rows = shown, parsed_rows(shown)
         name, samples = shards.shard_name(unit.number), list[Sample]()
-        files = self.files_of(unit.number, {})
-        files.move_to(lambda name: self._context.artifact_key(folder + name))
+        files = self.files_of(unit.number, {}, folder)
 
         def as_sample(position: int, outcome: Outcome) -> Sample:
             if isinstance(outcome, FetchError):

@@ -1,50 +1,46 @@
 """Hashes the files of the datasets in `exclude`."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
 from muster.wire.kinds.download import Excluded
 from muster.wire.redaction import redact_uri
-from muster.wire.tasks import image_classification
-from muster.wire.uris import SAMPLE_SUFFIXES
 from muster_workers.base.failures import BadInput
 from muster_workers.base.iterators import batched
 from muster_workers.data import shards
-from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable, file_ref
+from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable
 from muster_workers.data.datasets import Dataset
-from muster_workers.data.formats.delimited import Column
 from muster_workers.data.formats.downloaded import Downloaded, read_columns
-from muster_workers.data.formats.webdataset import Index, TarSource, index_shard
+from muster_workers.data.formats.webdataset import Index, index_shard
 from muster_workers.data.inputs import Inputs
-from muster_workers.data.records import Source
-from muster_workers.data.schemes.registry import beside
 from muster_workers.distributed.group_by import HASH
 from muster_workers.interfaces.commits import Partial
 from muster_workers.interfaces.context import RankContext
-from muster_workers.interfaces.listing import path_in
 from muster_workers.interfaces.planning_steps import PlanningSteps, Step
 from muster_workers.interfaces.samples import as_bytes
 from muster_workers.kinds.download import hashes
+from muster_workers.kinds.download.outcomes import Row
+from muster_workers.kinds.download.planning.excluded_files import (
+    HEADER,
+    File,
+    are_samples,
+    files_of,
+    has_audio,
+    listed_files,
+)
 
 _FILES_IN_A_STEP = 1000
-_FILE_COLUMNS = (
-    *("image", "img", "audio", "video"),
-    *(suffix[1:] for suffix in SAMPLE_SUFFIXES if suffix not in (".json", ".txt", ".xml")),
-    *image_classification.SPEC.roles["input"].names,
-)
-"""The first of these that a table has holds its files, so an image is taken before the URL that it came from."""
-
-_File = tuple[str, Any]
-"""What messages call a sample, and its cell."""
+_SHA256 = re.compile("[0-9a-f]{64}")
 
 
 class _Files(Step):
     kind: Literal["tar", "download", "list"]
     place: str
-    """The URI of a tar, the URI of a download's table, or the key of a list of `_File`s."""
+    """The URI of a tar, the URI of a download's table, or the key of a list of `File`s."""
     dataset: int
     """Its position in `exclude`."""
     version: str = ""
@@ -67,51 +63,46 @@ def hash_excluded_files(
     for number, dataset in enumerate(datasets):
         if leads and number not in with_files:
             raise BadInput(f"{redact_uri(dataset.data)}, in `exclude`, has no files, so it would exclude nothing")
+    if leads:
+        print(f"Excluding {sum(each.files for each in hashed):,} file hashes")
     return [each.sha256 for each in hashed]
 
 
 def _list(given: Excluded, number: int, inputs: Inputs, steps: PlanningSteps, warnings: list[str]) -> Iterator[_Files]:
-    choice = given.model_dump(exclude={"data"})
-    dataset = Dataset(inputs, given.data, of_images=True, **choice)
+    def in_lists(files: Iterable[File]) -> Iterator[_Files]:
+        for batch in batched(files, _FILES_IN_A_STEP):
+            inputs.beat()
+            yield _Files(kind="list", place=steps.spill(json.dumps(batch).encode()), dataset=number)
+
+    listed = listed_files(data := inputs.pinned(given.data), inputs)
+    if are_samples(listed) and not (given.split or given.subset):
+        yield from in_lists(listed.items())
+        return
+    dataset = Dataset(inputs, data, of_images=True, of_audio=has_audio(listed), **given.model_dump(exclude={"data"}))
     for uri in dataset.shards:
         yield _Files(kind="tar", place=uri, dataset=number, version=inputs.version(uri))
-    # Other ranks read the tars, so they count as empty here.
-    for source in dataset.sources([Column("data", None, _FILE_COLUMNS)], lambda _: Index([], []), document=None):
-        if isinstance(source, Downloaded):
-            for entry in source.entries():
-                table = source.table_of(entry)
-                yield _Files(kind="download", place=table, dataset=number, version=entry.files[-1].sha256)
-        else:
-            for files in batched(_files_of(source), _FILES_IN_A_STEP):
-                yield _Files(kind="list", place=steps.spill(json.dumps(files).encode()), dataset=number)
+    for source in dataset.sources([HEADER], lambda _: Index([], []), document=None):  # The tars have their steps.
+        if not isinstance(source, Downloaded):
+            yield from in_lists(files_of(source, inputs))
+            continue
+        for entry in source.entries():
+            table, version = source.table_of(entry), entry.files[-1].sha256
+            yield _Files(kind="download", place=table, dataset=number, version=version)
     warnings += [f"In `exclude`: {warning}" for warning in dataset.warnings]
-
-
-def _files_of(source: Source) -> Iterator[_File]:
-    names = (source.file_column, *_FILE_COLUMNS) if source.file_column else _FILE_COLUMNS
-    found = (position for name in names for position in Column("data", name, ()).matches(source.columns))
-    if (position := next(found, None)) is None:
-        raise BadInput(
-            f"{source.name}, in `exclude`, has no column of files, such as `image`, `path` or `url`; "
-            f"its columns are {', '.join(source.columns):.300}"
-        )
-    for record in source.records([position]):
-        if record.fault:
-            raise BadInput(record.fault)
-        if (cell := record.cells[0]) not in (None, ""):
-            if isinstance(cell, list):
-                raise BadInput(f"{record.name} of {source.name}, in `exclude`, has a list in place of a file")
-            path = path_in(cell)
-            yield f"{record.name} of {source.name}", file_ref(beside(source.uri, path)) if path else cell
 
 
 def _hash(datasets: Sequence[Excluded], inputs: Inputs, steps: PlanningSteps, part: _Files) -> _Hashed:
     match part.kind:
         case "download":
-            joined = _recorded_hashes(inputs, part.place)
+            columns = ["status", "sha256", *shards.IMAGE_COLUMNS, shards.ORIGINAL_SHA256]
+            rows = read_columns(inputs, part.place, columns).to_pylist()
+            stored = [row for row in rows if row["status"] == shards.SUCCESS]
+            joined = hashes.from_sha256(row["sha256"] for row in stored).tobytes() + _of_originals(stored, part.place)
         case "tar":
-            index = index_shard(inputs, part.place, datasets[part.dataset].encoding)
-            joined = _read_hashes(list(_files_of(TarSource(part.place, index))) if index.samples else [], inputs)
+            samples = index_shard(inputs, part.place, datasets[part.dataset].encoding).samples
+            cells = ((f"{key} of {redact_uri(part.place)}", cell) for key, row in samples for cell in row.values())
+            joined = _read_hashes([(name, cell) for name, cell in cells if isinstance(cell, CellRef)], inputs)
+            joined += _of_originals([row for _, row in samples if "payload_name" in row], part.place)
         case "list":
             listed = json.loads(inputs.store.get(part.place))
             files = [(name, CellRef(*cell) if isinstance(cell, list) else cell) for name, cell in listed]
@@ -119,24 +110,38 @@ def _hash(datasets: Sequence[Excluded], inputs: Inputs, steps: PlanningSteps, pa
     return _Hashed(files=len(joined) // HASH.itemsize, sha256=steps.keep(joined))
 
 
-def _recorded_hashes(inputs: Inputs, table: str) -> bytes:
-    """Return the hashes of a download's files, and of the originals of those that it resized."""
-    rows = read_columns(inputs, table, ["status", "sha256", shards.ORIGINAL_SHA256]).to_pylist()
-    stored = (row for row in rows if row.pop("status") == shards.SUCCESS)
-    return hashes.from_sha256(sha256 for row in stored for sha256 in row.values() if sha256).tobytes()
+def _of_originals(records: Iterable[Row], place: str) -> bytes:
+    """Return the hashes that a download's files had before it resized them."""
+    originals = []
+    for record in records:
+        if _SHA256.fullmatch(sha256 := str(record.get(shards.ORIGINAL_SHA256))):
+            originals.append(sha256)
+        elif "original_width" in record and record.get("width") != record["original_width"]:
+            raise BadInput(
+                f"An earlier version of Muster resized the images of {redact_uri(place)}, in `exclude`, and kept no "
+                "hash of their originals; download them again, or exclude their manifest"
+            )
+    return hashes.from_sha256(originals).tobytes()
 
 
-def _read_hashes(files: Sequence[_File], inputs: Inputs) -> bytes:
+def _read_hashes(files: Sequence[File], inputs: Inputs) -> bytes:
     """Return the files' hashes. One that cannot be read fails the job, since its copy would stay in the dataset."""
     joined = bytearray()
     with closing(CellReader(inputs)) as reader:
         contents = reader.contents([cell for _, cell in files if isinstance(cell, CellRef)])
         for name, cell in files:
             try:
-                if isinstance(content := next(contents) if isinstance(cell, CellRef) else cell, Unreadable):
-                    raise content
-                joined += b"" if content is None else hashes.hash_of(as_bytes(content))
+                found = _files_within(next(contents)) if isinstance(cell, CellRef) else [as_bytes(cell)]
+                joined += b"".join(map(hashes.hash_of, found))
             except Unreadable as error:
                 raise BadInput(f"Cannot read {name}, which is in `exclude`: {error}") from None
             inputs.beat()
     return bytes(joined)
+
+
+def _files_within(content: Any) -> list[bytes]:
+    """Return the files in a cell, which may be a list of images."""
+    if isinstance(content, Unreadable):
+        raise content
+    parts = content.values() if isinstance(content, dict) else content if isinstance(content, list) else ()
+    return [content] if isinstance(content, bytes) else [file for part in parts for file in _files_within(part)]

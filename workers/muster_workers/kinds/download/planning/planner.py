@@ -14,6 +14,7 @@ from muster_workers.interfaces.context import RankContext
 from muster_workers.interfaces.planning_steps import PlanningSteps
 from muster_workers.interfaces.plans import MOST_WARNINGS, Unit
 from muster_workers.kinds.download.names import with_file_names
+from muster_workers.kinds.download.planning import scanning
 from muster_workers.kinds.download.planning.columns import common_schema
 from muster_workers.kinds.download.planning.cuts import Cut, cuts_of, in_shards
 from muster_workers.kinds.download.planning.exclusions import hash_excluded_files
@@ -26,8 +27,8 @@ class _Shards(Partial):
     """What one `Cut` made."""
 
     units: list[Unit]
-    url_hashes: str | None
-    """The key of their rows' hashes, with `dedupe`."""
+    url_hashes: list[tuple[int, str]]
+    """With `dedupe`, the first row and the key of each block of their URLs' hashes."""
 
 
 class Planner:
@@ -51,7 +52,7 @@ class Planner:
         made = self._steps.map(self._cut, cuts, _Shards, "run of shards")
         duplicates = UrlDuplicates()
         if params.dedupe:
-            blocks = [(cut.first_row, each.url_hashes or "") for cut, each in zip(cuts, made, strict=True)]
+            blocks = [block for each in made for block in each.url_hashes]
             duplicates = find_url_duplicates(blocks, self._context, self._steps)
         if not self._leads:
             return None
@@ -76,11 +77,16 @@ class Planner:
         return cuts_of(pieces, schema, params.shard_size, is_listing=first.is_listing, as_one=params.format == "files")
 
     def _cut(self, cut: Cut) -> _Shards:
-        params, hashes = self._params, bytearray()
+        params, blocks = self._params, list[tuple[int, str]]()
 
         def hashed(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+            first_row = row = cut.first_row
+            block = bytearray()
             for table in tables:
-                hashes.extend(url_hashes(table))
+                block += url_hashes(table)
+                if (row := row + len(table)) - first_row >= scanning.PIECE_ROWS or row == cut.first_row + cut.rows:
+                    blocks.append((first_row, self._steps.spill(bytes(block))))
+                    first_row, block = row, bytearray()
                 yield table
 
         tables = in_shards(cut.tables(self._scanner.read), params.shard_size)
@@ -90,4 +96,4 @@ class Planner:
         units = self._store_units(hashed(tables) if params.dedupe else tables)
         for unit in units:
             unit.number += cut.first_row // params.shard_size
-        return _Shards(units=units, url_hashes=self._steps.spill(bytes(hashes)) if params.dedupe else None)
+        return _Shards(units=units, url_hashes=blocks)

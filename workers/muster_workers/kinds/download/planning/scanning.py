@@ -119,7 +119,7 @@ class Scanner:
                 numbers, rows = [], 0
 
     def _spilled(self, manifest: Manifest, name: str) -> Scanned:
-        return _scanned(manifest, self._spill(iter(manifest.tables), name))
+        return _scanned(manifest, self._spill(map(_without_views, manifest.tables), name))
 
     def _spill(self, tables: Iterator[pa.Table], name: str) -> Iterator[Piece]:
         spilled = 0
@@ -135,6 +135,13 @@ class Scanner:
             spilled += rows
             if self._params.format == "files" and spilled > limits.PLAIN_FILES:  # The planner refuses the job.
                 return
+
+
+def _without_views(table: pa.Table) -> pa.Table:
+    """A slice of a view would be spilled with all the bytes of the batch that it is from."""
+    plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+    columns = [column.cast(plain[column.type]) if column.type in tuple(plain) else column for column in table.columns]
+    return pa.table(columns, table.column_names)
 
 
 def _scanned(manifest: Manifest, pieces: Iterable[Piece]) -> Scanned:
