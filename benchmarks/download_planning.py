@@ -3,17 +3,20 @@
 import os
 import re
 import signal
+import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measuring import meets
 from benchmarks.nginx import nginx
+from muster_workers.storage import layout
 from tests.support.service import Service
 from tests.support.waiting import until
 
@@ -32,17 +35,19 @@ def runs_of_shards(job, ending):
     return re.findall(rf"Planning: run of shards (\d+) of \d+ {ending}", job.logs())
 
 
-def plan(client, manifest, workers, kill=False):
-    """Return the seconds from submit until the plan stands, and the job."""
+def plan(service, manifest, workers, kill=False):
+    """Return the seconds from submit until the plan is stored, and the job."""
+    client = service.client
     client.download(urls=["no url"] * workers, shard_size=1, max_failure_rate=1, workers=workers).wait()
     os.sync()
+    until(lambda: psutil.cpu_percent(0.5) < 20)  # Ray replaces its idle workers after a new gang has started.
     started, job = time.perf_counter(), client.download(manifest, workers=workers)
     if kill:
-        until(lambda: len(runs_of_shards(job, "done")) >= FILES // 2, timeout=900, pause=0.5)
+        until(lambda: len(runs_of_shards(job, "done")) >= FILES // 2, timeout=900, pause=0.1)
         os.kill(job.refresh().ranks[0].pid, signal.SIGKILL)
-    until(lambda: job.refresh().progress.total, timeout=900, pause=0.5)
+    until((service.home.path / "store" / layout.plan_key(job.id)).exists, timeout=900, pause=0.02)
     seconds = time.perf_counter() - started
-    assert job.progress.total == FILES * ROWS_EACH
+    assert until(lambda: job.refresh().progress.total) == FILES * ROWS_EACH
     job.cancel()
     print(f"{workers} rank(s){', rank 0 killed' * kill}: {seconds:.1f} s", flush=True)
     return seconds, job
@@ -52,8 +57,9 @@ def main():
     with tempfile.TemporaryDirectory() as name, nginx(folder := Path(name)) as site:
         write_manifests(manifest := folder / "manifests", site)
         with Service(folder / "home", "--cpus", 2) as service:
-            (one, _), (two, _) = (plan(service.client, manifest, workers) for workers in (1, 2))
-            _, killed = plan(service.client, manifest, 2, kill=True)
+            rounds = [[plan(service, manifest, workers)[0] for workers in (1, 2)] for _ in range(3)]
+            one, two = map(statistics.median, zip(*rounds, strict=True))
+            _, killed = plan(service, manifest, 2, kill=True)
             assert killed.refresh().attempt == 2
             done, reused = Counter(runs_of_shards(killed, "done")), runs_of_shards(killed, "reused")
     print(f"After the kill, {len(reused)} of {FILES} runs of shards were reused")

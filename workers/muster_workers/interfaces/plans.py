@@ -68,7 +68,7 @@ class PlannedKind(Kind[P], Generic[P, PlanT]):
         """Store each chunk of rows as a unit, so that a rank reads only its own and the source may change."""
 
         def store(chunk: pa.Table) -> tuple[int, str]:
-            sha256 = _rows_sha256(chunk)
+            sha256 = rows_sha256(chunk)
             self.context.storage.put(layout.unit_input_key(self._job_id, sha256), to_parquet(chunk))
             self.context.meter.beat()
             return len(chunk), sha256
@@ -111,7 +111,7 @@ class PlannedKind(Kind[P], Generic[P, PlanT]):
         return plan
 
 
-def _rows_sha256(table: pa.Table) -> str:
+def rows_sha256(table: pa.Table) -> str:
     """Hash the table's values, since a Parquet file's bytes change with pyarrow's version."""
     types = [str(each).partition("<")[0] for each in table.schema.types]  # the names of a list's parts vary too
     try:

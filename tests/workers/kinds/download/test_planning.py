@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from muster_workers.base.failures import StorageFailed
 from muster_workers.data import shards
-from muster_workers.kinds.download.planning import scanning
+from muster_workers.kinds.download.planning import packs, scanning
 from muster_workers.kinds.download.planning.cuts import cuts_of
+from muster_workers.kinds.download.planning.plan import DownloadPlan
 from muster_workers.kinds.download.planning.planner import Planner
 from muster_workers.kinds.download.planning.scanning import Piece, Scanner
 from muster_workers.storage import artifact_lists, layout, open_storage
@@ -53,10 +54,14 @@ def test_the_plan_depends_neither_on_the_ranks_nor_on_the_pieces(ranks, mixed_fo
     folder, rows = mixed_folder
     whole = ranks.succeed("download", manifest=str(folder), shard_size=3)
     monkeypatch.setattr(scanning, "PIECE_ROWS", 4)
+    monkeypatch.setattr(packs, "_PACK_BYTES", 1)
     shared = ranks.succeed("download", manifest=str(folder), shard_size=3, ranks=3)
     assert list(zip(shared.column("url"), shared.column("number"), strict=True)) == rows
     storage = open_storage(ranks.store)
-    assert storage.get(layout.plan_key(whole.id)) == storage.get(layout.plan_key(shared.id))
+    plain, packed = (
+        DownloadPlan.model_validate_json(storage.get(layout.plan_key(each.id))) for each in (whole, shared)
+    )
+    assert (plain.sha256(), plain.packs, len(packed.packs) > 5) == (packed.sha256(), [], True)
     assert whole.hashes() == shared.hashes()
     assert not list(storage.walk(layout.planning_folder(shared.id)))
 

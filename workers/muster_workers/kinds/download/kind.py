@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 from yarl import URL
 
@@ -20,6 +21,7 @@ from muster_workers.kinds.download.curation import Curation
 from muster_workers.kinds.download.outcomes import DUPLICATE_CONTENT, DUPLICATE_URL
 from muster_workers.kinds.download.output import Output
 from muster_workers.kinds.download.planning.listings import hub_access
+from muster_workers.kinds.download.planning.packs import unpack
 from muster_workers.kinds.download.planning.plan import DownloadPlan
 from muster_workers.kinds.download.planning.planner import Planner
 from muster_workers.kinds.download.publishing import Totals, publish
@@ -88,10 +90,11 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         fetcher = RowFetcher(
             params, context, context.inputs.open_fetcher(self._politeness()), is_listing=plan.is_listing
         )
+        rows_of = partial(unpack, plan.packs, context) if plan.packs else self.rows_of
         with closing(fetcher), seldom_collecting():
-            mine = ShardWork(params, context, plan, self.rows_of, fetcher, store).run()
+            mine = ShardWork(params, context, plan, rows_of, fetcher, store).run()
             if params.dedupe == "content" or params.exclude:
-                Curation(params, context, plan, self.rows_of, fetcher, store).run(mine)
+                Curation(params, context, plan, rows_of, fetcher, store).run(mine)
         return mine
 
     def _politeness(self) -> Politeness:

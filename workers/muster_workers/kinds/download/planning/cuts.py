@@ -20,6 +20,7 @@ class Cut(Step, WithSchema):
     skipped: int
     """The rows of the first piece that belong to the cut before."""
     is_listing: bool
+    is_packed: bool
 
     def tables(self, read: Callable[[Piece], Iterable[pa.Table]]) -> Iterator[pa.Table]:
         """Yield the cut's rows in batches of the whole manifest's schema."""
@@ -53,6 +54,7 @@ def cuts_of(
                 pieces=list(pieces[first : bisect_left(starts, stop)]),
                 skipped=first_row - starts[first],
                 is_listing=is_listing,
+                is_packed=starts[-1] > scanning.PIECE_ROWS,
             )
         )
     return cuts

@@ -7,6 +7,7 @@ from typing import ClassVar
 from muster.wire.base import added_field
 from muster.wire.kinds.download import DownloadParams
 from muster_workers.interfaces.plans import Plan
+from muster_workers.kinds.download.planning.packs import Pack
 from muster_workers.kinds.download.planning.url_duplicates import UrlDuplicates
 
 _SHAPING_PARAMS = {"format", "shard_size", "content", "resize", "dedupe", "min_size", "max_aspect_ratio"}
@@ -16,12 +17,14 @@ class DownloadPlan(Plan):
     """Each unit is a shard."""
 
     # The duplicates follow from the rows. What is excluded is decided after the fetch, so a retry keeps its files.
-    unhashed: ClassVar[set[str]] = {*Plan.unhashed, "url_duplicates", "excluded"}
+    unhashed: ClassVar[set[str]] = {*Plan.unhashed, "packs", "url_duplicates", "excluded"}
 
     columns: list[str]
     """The manifest's columns, which each sample carries."""
     is_listing: bool
     revision: str | None
+    packs: list[Pack] = added_field([])
+    """Where the units' rows are, unless each has an object of its own."""
     url_duplicates: UrlDuplicates = added_field(UrlDuplicates())
     excluded: list[str] = added_field([])
     """The arrays of the excluded files' hashes."""

@@ -18,6 +18,7 @@ from muster_workers.kinds.download.planning import scanning
 from muster_workers.kinds.download.planning.columns import common_schema
 from muster_workers.kinds.download.planning.cuts import Cut, cuts_of, in_shards
 from muster_workers.kinds.download.planning.exclusions import hash_excluded_files
+from muster_workers.kinds.download.planning.packs import Pack, pack
 from muster_workers.kinds.download.planning.plan import DownloadPlan
 from muster_workers.kinds.download.planning.scanning import Scan, Scanned, Scanner
 from muster_workers.kinds.download.planning.url_duplicates import UrlDuplicates, find_url_duplicates, url_hashes
@@ -27,6 +28,7 @@ class _Shards(Partial):
     """What one `Cut` made."""
 
     units: list[Unit]
+    packs: list[Pack]
     url_hashes: list[tuple[int, str]]
     """With `dedupe`, the first row and the key of each block of their URLs' hashes."""
 
@@ -62,6 +64,7 @@ class Planner:
             is_listing=scans[0].is_listing,
             revision=scanned[0].revision,
             warnings=[*warnings, *(warning for each in scanned for warning in each.warnings)][:MOST_WARNINGS],
+            packs=[one for each in made for one in each.packs],
             url_duplicates=duplicates,
             excluded=excluded,
         )
@@ -93,7 +96,9 @@ class Planner:
         if params.format == "files":
             extension = params.resize.format if params.resize else None
             tables = with_file_names(tables, params.shard_size, is_listing=cut.is_listing, extension=extension)
-        units = self._store_units(hashed(tables) if params.dedupe else tables)
-        for unit in units:
-            unit.number += cut.first_row // params.shard_size
-        return _Shards(units=units, url_hashes=blocks)
+        tables = hashed(tables) if params.dedupe else tables
+        if cut.is_packed:
+            units, packs = pack(tables, cut.first_row // params.shard_size, self._context, self._steps)
+        else:
+            units, packs = self._store_units(tables), []
+        return _Shards(units=units, packs=packs, url_hashes=blocks)
