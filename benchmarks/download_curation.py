@@ -20,7 +20,7 @@ def url_of(site, row):
     """Of every 20 rows, one repeats an earlier URL and one an earlier content. The server sends back the query."""
     if row % 20 == 1:
         return url_of(site, row // 40 * 20)
-    return f"{site}/echo/again?{row // 40 * 20}" if row % 20 == 2 else f"{site}/echo?{row}"
+    return f"{site}/echo/{row}?{row // 40 * 20}" if row % 20 == 2 else f"{site}/echo?{row}"
 
 
 def peaks(folder, site, rows):

@@ -1,4 +1,4 @@
-"""`predict` from submit to result beside sentence-transformers' `encode` alone, and its memory up to a million rows."""
+"""`predict` from submit to result beside `encode` alone and Ray Data, and its memory up to a million rows."""
 
 import gzip
 import json
@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measuring import PEERS, meets, peaks_of_ranks
+from benchmarks.ray_data import ray_data
 from tests.support.field_scores import EMBEDDER
 from tests.support.jobs import running
 from tests.support.needs import public_data
@@ -51,6 +52,11 @@ def speed(client, folder):
     vectors = np.stack(job.predictions()["embedding"].to_numpy())
     yield meets("`encode` over a warm job", statistics.median(theirs[1:]) / statistics.median(ours[1:]), least=1.2)
     yield meets("the largest difference of a value", abs(vectors - np.load(saved)).max(), most=1e-5)
+    with ray_data("encode", EMBEDDER, data, CORES) as map_batches:
+        seconds, found = zip(*(map_batches() for _ in range(ROUNDS)), strict=True)
+    print(f"{np.round(seconds, 1)} s with Ray Data")
+    assert abs(vectors - found[-1]).max() < 1e-5
+    yield meets("Ray Data over a warm job", statistics.median(seconds) / statistics.median(ours[1:]), least=1)
 
 
 def peaks(client, folder, rows):

@@ -1,4 +1,7 @@
-"""A plain evaluation loop, with batches of 32 on all cores. For each line of input it runs and prints its seconds."""
+"""A plain evaluation loop, with batches of 32 on all cores. For each line of input it runs and prints its seconds.
+
+After the line `sorted`, it takes the texts in the order of their lengths in tokens.
+"""
 
 import csv
 import sys
@@ -16,10 +19,15 @@ def texts(repo, table):
     with Path(table).open() as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
-    def loop():
-        for start in range(0, len(rows), 32):
-            batch = tokenizer([row["text_a"] for row in rows[start : start + 32]], padding=True, return_tensors="pt")
-            yield model(**batch).logits.argmax(1)
+    def loop(is_sorted):
+        texts, order = [row["text_a"] for row in rows], torch.arange(len(rows))
+        if is_sorted:
+            order = torch.tensor(list(map(len, tokenizer(texts)["input_ids"]))).argsort(stable=True)
+        predictions = torch.empty_like(order)
+        for numbers in order.split(32):
+            batch = tokenizer([texts[number] for number in numbers], padding=True, return_tensors="pt")
+            predictions[numbers] = model(**batch).logits.argmax(1)
+        return predictions
 
     return loop
 
@@ -31,14 +39,14 @@ def images(name, folder):
     model = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     loader = torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(folder, transform), batch_size=32)
-    return lambda: (model(batch).argmax(1) for batch, _ in loader)
+    return lambda _: torch.cat([model(batch).argmax(1) for batch, _ in loader])
 
 
 if __name__ == "__main__":
     source, _, name = sys.argv[1].partition(":")
     loop = (texts if source == "hf" else images)(name, sys.argv[2])
-    for _ in sys.stdin:
+    for line in sys.stdin:
         started = time.perf_counter()
         with torch.inference_mode():
-            predictions = torch.cat(list(loop()))
+            predictions = loop(line.strip() == "sorted")
         print(time.perf_counter() - started, *predictions.tolist(), flush=True)

@@ -282,7 +282,15 @@ def test_the_ingress_routes_all_that_the_service_serves_but_its_metrics(kubernet
 
     app = create_app(Deployment(Settings(), SecretStr(""), "", {}, None))
     pages = [route.path for router in PAGES for route in router.routes]
-    served = [*app.openapi()["paths"], *pages, app.docs_url, app.openapi_url, "/metrics/", "//metrics"]
+    served = [
+        *app.openapi()["paths"],
+        *pages,
+        "/docs",
+        "/docs/static/swagger-ui.css",
+        app.openapi_url,
+        "/metrics/",
+        "//metrics",
+    ]
     assert [path for path in served if not is_routed(path)] == ["/metrics", "/metrics/", "//metrics"]
 
 

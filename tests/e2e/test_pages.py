@@ -149,3 +149,11 @@ def test_back_shows_nothing_after_a_sign_out_or_a_revocation(service):
                         shown("!window.left && location.pathname + document.title") == f"{path}Sign in - Muster"
                     )
                 )
+
+
+def test_the_apis_own_page_needs_no_other_host(page, service):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(f"{service.url}/docs")
+    expect(page.locator('[data-path="/v1/jobs"]')).to_have_count(3)
+    assert [url for url in asked if not url.startswith((service.url, "data:"))] == []

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI
+from fastapi_offline import FastAPIOffline
 from ray import serve
 
 from muster_service.api import (
@@ -65,12 +66,13 @@ def create_app(deployment: Deployment) -> FastAPI:
         yield
         listening.cancel()
 
-    app = FastAPI(
+    app = FastAPIOffline(  # which serves Swagger UI's own files, so that `/docs` needs no internet
         title="Muster",
         summary="Model analysis, dataset downloads and distributed evaluation, as jobs on Ray.",
         version=version("muster-jobs"),
         lifespan=lifespan,
         redoc_url=None,
+        static_url="/docs/static",
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.backend = backend
