@@ -31,7 +31,7 @@ def rows_under(header, text):
 
 
 def names_in(text):
-    return re.findall(r"`(?:\w+\.)?(\w+)`", text)
+    return re.findall(r"(?<!\[)`(?:\w+\.)?(\w+)`", text)
 
 
 def stated_defaults(rows, column=0):
@@ -51,9 +51,9 @@ def test_a_kinds_pages_name_all_its_params_and_no_other_with_the_right_defaults(
         name for row in rows_under("Param", text_of(pages[0])) for name in names_in(row[0])
     } - fields.keys() == set()
     stated = stated_defaults(rows_under("Param | Default", text_of(*pages)))
-    assert {name: fields[name].default for name in stated if name in fields} == {
-        name: default for name, default in stated.items() if name in fields
-    }
+    # None stands for a default that depends on other params.
+    defaults = {name: fields[name].default for name in stated if name in fields and fields[name].default is not None}
+    assert defaults == {name: stated[name] for name in defaults}
 
 
 def test_every_field_of_a_request_is_named():

@@ -31,10 +31,15 @@ def test_cuts_keep_every_text_in_order_and_each_pays_for_its_call(lengths):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_linear_layer_on_onednn_gives_the_matrix_product(bias):
+def test_a_linear_layer_on_onednn_gives_the_matrix_product(bias, monkeypatch):
     torch.manual_seed(0)
     layer, tokens = torch.nn.Linear(512, 512, bias), torch.randn(3, 5, 512)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     onednn.use_for_linear_layers(model := torch.nn.Sequential(layer))
+    assert model[0] is layer
+    if platform.machine() == "x86_64":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    onednn.use_for_linear_layers(model)
     assert (model[0] is not layer, model[0].weight is layer.weight) == (platform.machine() == "x86_64", True)
     for given_input in (tokens, tokens[:, 0], tokens.transpose(0, 1), tokens[0, 0], tokens[:0]):
         with torch.inference_mode():

@@ -331,13 +331,13 @@ def test_the_report_shows_the_dataset_and_a_warning_names_a_placeholder(ranks, s
     [warning], report = ended.result["warnings"], Report(ended.report)
     assert warning.startswith(f"6 rows brought the same file as row 000019 ({urls[19].replace('sesame', '***')})")
     assert [row[:2] for row in report.rows["The most repeated contents"][1:]] == [["6", "000019"], ["2", "000025"]]
-    assert (len(report.images["Samples"]), len(report.images["The most repeated contents"])) == (18, 2)
+    assert (len(report.images["Samples"]), len(report.images["Those that are images"])) == (18, 2)
     kept = [row for row in rows_of(ended) if row["status"] == "success"]
 
     def bars(title):
         return {row[0]: int(row[1]) for row in report.rows[title][1:] if row[1]}
 
-    assert bars("Labels, from Label") == Counter(row["Label"] for row in kept)
+    assert bars("Labels") == Counter(row["Label"] for row in kept)
     tiny, large = (1, 1) if dedupe else (6, 2)
     assert bars("File sizes") == {"Under 1 kB": tiny, "5 kB to under 10 kB": 19, "100 kB to under 200 kB": large}
     sides = {"Under 32": tiny, "32 to under 64": 19, "128 to under 256": large}

@@ -61,7 +61,7 @@ def _repeats(census: Census, store: ShardStore) -> Iterator[Block]:
     rows = [(count, first.record["key"], f"{first.record['url']:.200}") for count, first in census.repeats]
     yield Table("The most repeated contents", rows, ["Rows", "First row", "Its URL"])
     pictures = (_picture(first, store, [f"In {count:,} rows"]) for count, first in census.repeats)
-    yield Pictures("", list(filter(None, pictures)))
+    yield Pictures("Those that are images", list(filter(None, pictures)))
 
 
 def _histogram(title: str, counts: Counter[int], edges: Sequence[int], written: Callable[[int], str]) -> Bars:
@@ -77,9 +77,7 @@ def _labels(census: Census) -> Bars:
     rows, note = [(label or "(none)", count) for label, count in ranked[:_MOST_LABELS]], ""
     if len(ranked) > _MOST_LABELS:
         note = f"These are the commonest of {len(ranked):,} labels. The rarest is on {ranked[-1][1]:,} file(s)."
-    return Bars(
-        f"Labels, from {census.label_column}", rows, ["Label", "Files"], totals=[census.labels.total()], note=note
-    )
+    return Bars("Labels", rows, [census.label_column or "", "Files"], totals=[census.labels.total()], note=note)
 
 
 def _label_of(example: Example) -> list[str]:

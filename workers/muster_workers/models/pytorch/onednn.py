@@ -1,6 +1,7 @@
-"""Runs large linear layers on oneDNN. In float32 torch would use MKL, which is a fifth slower on AMD's CPUs."""
+"""Runs large linear layers on oneDNN where the CPU has AVX-512.
 
-import platform
+In float32 torch would use MKL, which leaves AVX-512 unused on AMD's CPUs. With only AVX2, MKL is the faster by a sixth.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ _FEWEST_WEIGHTS = 2**18  # oneDNN sets up a kernel for each new shape, which cos
 
 def use_for_linear_layers(module: nn.Module) -> None:
     """Replace the module's large linear layers by ones that have the same weights and hooks."""
-    if platform.machine() != "x86_64" or not has_onednn_linear():
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has_onednn_linear():
         return
     for name, layer in list(module.named_modules(remove_duplicate=False)):
         if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.weight.numel() >= _FEWEST_WEIGHTS:
