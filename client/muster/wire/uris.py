@@ -138,7 +138,7 @@ def checked_uri(uri: str) -> str:
     elif scheme not in _SCHEMES:
         raise ValueError(f"unknown scheme {scheme!r}{suggestion(scheme, _SCHEMES)}")
     elif scheme == "file":
-        if urlsplit(uri).netloc not in ("", "localhost"):
+        if urlsplit(uri).netloc not in ("", "localhost") or not urlsplit(uri).path:
             raise ValueError("a file URI needs an absolute path, as in file:///data/urls.csv")
         if "?" in uri or "#" in uri:
             raise ValueError("in a file URI, write ? as %3F and # as %23")
