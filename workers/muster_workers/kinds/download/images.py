@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from muster.wire import limits
-from muster.wire.kinds.download import DownloadParams, Resize
+from muster.wire.kinds.download import Resize
 from muster_workers.data import shards
 from muster_workers.data.cell_refs import Unreadable
 from muster_workers.data.images.decoding import EncodedImage, in_mode
@@ -30,16 +30,18 @@ class ProcessedImage(NamedTuple):
     resized: bytes | None
 
 
-def process_image(data: bytes, params: DownloadParams) -> ProcessedImage:
+def process_image(
+    data: bytes, resize: Resize | None, min_size: int | None = None, max_aspect_ratio: float | None = None
+) -> ProcessedImage:
     """Return the image's extension and sizes, and its resized bytes if asked.
 
     Raise `FetchError` if it is no image, and `Filtered` if its sides rule it out.
     """
     try:
         encoded = EncodedImage(data)
-        _check_sides(min(encoded.size), max(encoded.size), params)
+        _check_sides(min(encoded.size), max(encoded.size), min_size, max_aspect_ratio)
         with _huge_image_lock if math.prod(encoded.size) > _HUGE_PIXELS else nullcontext():
-            return _processed(encoded, params.resize)
+            return _processed(encoded, resize)
     except Filtered:
         raise
     except Unreadable as error:
@@ -48,11 +50,11 @@ def process_image(data: bytes, params: DownloadParams) -> ProcessedImage:
         raise FetchError(NOT_IMAGE, f"the image is damaged ({error})") from None
 
 
-def _check_sides(shorter: int, longer: int, params: DownloadParams) -> None:
-    if params.min_size and shorter < params.min_size:
-        raise Filtered("too_small", f"its shorter side has {shorter} pixels, and `min_size` is {params.min_size}")
-    if (most := params.max_aspect_ratio) and longer / shorter > most:
-        raise Filtered("aspect_ratio", f"its sides are {longer} to {shorter}, and `max_aspect_ratio` is {most:g}")
+def _check_sides(shorter: int, longer: int, min_size: int | None, max_ratio: float | None) -> None:
+    if min_size and shorter < min_size:
+        raise Filtered("too_small", f"its shorter side has {shorter} pixels, and `min_size` is {min_size}")
+    if max_ratio and longer / shorter > max_ratio:
+        raise Filtered("aspect_ratio", f"its sides are {longer} to {shorter}, and `max_aspect_ratio` is {max_ratio:g}")
 
 
 def _processed(encoded: EncodedImage, resize: Resize | None) -> ProcessedImage:

@@ -44,7 +44,7 @@ def corrections_of(
                 corrections[position] = None
         elif params.wants_images:
             with suppress(FetchError):
-                if (columns := process_image(b"".join(outcome.chunks()), params).columns) != outcome.image_columns:
+                if (columns := process_image(b"".join(outcome.chunks()), None).columns) != outcome.image_columns:
                     corrections[position] = columns
         elif is_wrong_file(rows[position], outcome, is_listing=is_listing):
             corrections[position] = None

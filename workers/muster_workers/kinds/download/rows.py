@@ -112,10 +112,11 @@ class RowFetcher:
         return Payload(sink.size, sink.sha256, picture.extension, sink.take, columns)
 
     async def _processed(self, sink: Spooled) -> ProcessedImage:
+        wanted = self._params.resize, self._params.min_size, self._params.max_aspect_ratio
         self._add_undecoded(sink.size)
         try:
             return await asyncio.wrap_future(
-                self._decoders.submit(lambda: process_image(b"".join(sink.chunks()), self._params))
+                self._decoders.submit(lambda: process_image(b"".join(sink.chunks()), *wanted))
             )
         finally:
             self._add_undecoded(-sink.size)
