@@ -112,14 +112,13 @@ class CensusTaker:
         if self._label and _may_be_a_class(table[self._label].type):
             labels = table[self._label].filter(is_stored).to_pylist()
             census.labels = Counter("" if label is None else f"{label!s:.100}" for label in labels)
-            table = table.set_column(table.column_names.index(self._label), "label", table[self._label])
+            table = table.rename_columns({self._label: "label"})
         elif self._label:
             table = table.drop_columns(self._label)
         is_image = pc.and_(is_stored, pc.match_substring_regex(table["payload_name"], _IS_IMAGE).fill_null(False))
         of_images = pc.if_else(is_image, table["sha256"], None)
-        for position in pc.array_sort_indices(of_images.combine_chunks()).to_numpy()[
-            : len(table) - of_images.null_count
-        ]:
+        by_hash = pc.array_sort_indices(of_images.combine_chunks()).to_numpy()  # The nulls come last.
+        for position in by_hash[: len(table) - of_images.null_count]:
             if len(census.samples) == _SAMPLES:
                 break
             if (sha256 := of_images[position].as_py()) not in census.samples:

@@ -5,7 +5,7 @@ hashes in the shards' tables alone. So it is the same on any number of ranks, af
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import closing
 from functools import partial
@@ -13,14 +13,12 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from muster.wire.kinds.download import DownloadParams
 from muster_workers.base.iterators import mapped
 from muster_workers.data import shards
 from muster_workers.distributed.group_by import GroupBy
 from muster_workers.interfaces.context import RankContext
-from muster_workers.interfaces.plans import Unit
 from muster_workers.kinds.download import hashes
 from muster_workers.kinds.download.fetched_files import FetchedFiles, fetched_files, hash_columns
 from muster_workers.kinds.download.outcomes import (
@@ -62,14 +60,12 @@ class Curation:
         params: DownloadParams,
         context: RankContext,
         plan: DownloadPlan,
-        rows_of: Callable[[Unit], pa.Table],
         fetcher: RowFetcher,
         store: ShardStore,
     ) -> None:
         self._params = params
         self._context = context
         self._plan = plan
-        self._rows_of = rows_of
         self._fetcher = fetcher
         self._shards = store
         self._usage = SpoolUsage()
@@ -138,7 +134,7 @@ class Curation:
         judged = ((at, self._judged(outcome, verdicts.get(row_numbers[at]))) for at, outcome in stored.items())
         if (outcomes := {position: outcome for position, outcome in judged if outcome}) == stored:
             return False
-        rows = parsed_rows(table := self._rows_of(unit))
+        rows = parsed_rows(table := self._shards.rows_of(unit))
         wanted = {position: row for position, row in enumerate(rows) if position not in outcomes}
         with closing(Spool(self._usage)) as spool:
             fetching = self._fetcher.start(wanted, spool, outcomes.__setitem__, large_bytes=None)

@@ -25,11 +25,10 @@ def hash_columns(params: DownloadParams) -> list[str]:
 
 def fetched_files(table: pa.Table, first_row: int) -> FetchedFiles:
     """Read a table of `hash_columns`. A file that the first release resized stands for its own original."""
-    stored = table["sha256"].to_pylist()
-    originals = table[shards.ORIGINAL_SHA256].to_pylist() if shards.ORIGINAL_SHA256 in table.column_names else stored
-    positions = [position for position, sha256 in enumerate(stored) if sha256]
-    return FetchedFiles(
-        first_row + np.array(positions, np.int64),
-        hashes.from_sha256(originals[position] or stored[position] for position in positions),
-        hashes.from_sha256(stored[position] for position in positions),
-    )
+    sha256s = table["sha256"].to_pylist()
+    positions = [position for position, sha256 in enumerate(sha256s) if sha256]
+    originals = stored = hashes.from_sha256(sha256s[position] for position in positions)
+    if shards.ORIGINAL_SHA256 in table.column_names:
+        before = table[shards.ORIGINAL_SHA256].to_pylist()
+        originals = hashes.from_sha256(before[position] or sha256s[position] for position in positions)
+    return FetchedFiles(first_row + np.array(positions, np.int64), originals, stored)

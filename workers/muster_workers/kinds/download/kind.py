@@ -67,7 +67,8 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         output = Output(params.output, plan.fingerprint(params), context) if params.output else None
         if output:
             output.check()
-        store, started = ShardStore(params, context, Commits(context, plan, "files")), time.monotonic()
+        rows_of = partial(unpack, plan.packs, context) if plan.packs else self.rows_of
+        store, started = ShardStore(params, context, Commits(context, plan, "files"), rows_of), time.monotonic()
         mine = self._fetch(plan, store)
         census = CensusTaker(params, context, plan, store).take(mine)
         seconds = time.monotonic() - started
@@ -90,11 +91,10 @@ class Download(PlannedKind[DownloadParams, DownloadPlan]):
         fetcher = RowFetcher(
             params, context, context.inputs.open_fetcher(self._politeness()), is_listing=plan.is_listing
         )
-        rows_of = partial(unpack, plan.packs, context) if plan.packs else self.rows_of
         with closing(fetcher), seldom_collecting():
-            mine = ShardWork(params, context, plan, rows_of, fetcher, store).run()
+            mine = ShardWork(params, context, plan, fetcher, store).run()
             if params.dedupe == "content" or params.exclude:
-                Curation(params, context, plan, rows_of, fetcher, store).run(mine)
+                Curation(params, context, plan, fetcher, store).run(mine)
         return mine
 
     def _politeness(self) -> Politeness:

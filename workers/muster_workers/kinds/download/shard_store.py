@@ -1,6 +1,6 @@
 """Writes a shard's files and its commit, and reads back what became of each row."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
@@ -25,7 +25,11 @@ Shard = Finished[ShardCounts]
 
 
 class ShardStore:
-    def __init__(self, params: DownloadParams, context: RankContext, commits: Commits) -> None:
+    def __init__(
+        self, params: DownloadParams, context: RankContext, commits: Commits, rows_of: Callable[[Unit], pa.Table]
+    ) -> None:
+        self.rows_of = rows_of
+        """Reads a shard's rows of the manifest."""
         self._params = params
         self._context = context
         self.commits = commits

@@ -14,8 +14,6 @@ from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from typing import TypeVar
 
-import pyarrow as pa
-
 from muster.wire.kinds.download import DownloadParams
 from muster_workers.data import shards
 from muster_workers.interfaces.context import RankContext
@@ -66,14 +64,12 @@ class ShardWork:
         params: DownloadParams,
         context: RankContext,
         plan: DownloadPlan,
-        rows_of: Callable[[Unit], pa.Table],
         fetcher: RowFetcher,
         store: ShardStore,
     ) -> None:
         self._params = params
         self._context = context
         self._plan = plan
-        self._rows_of = rows_of
         self._fetcher = fetcher
         self._shards, self._commits = store, store.commits
         distinct_rows = plan.rows - plan.url_duplicates.rows
@@ -138,7 +134,7 @@ class ShardWork:
         corrections: Corrections = {}
         is_reusable = _is_reusable(earlier)
         if not earlier.partial.is_checked:
-            table, outcomes = self._rows_of(unit), self._shards.read(unit, earlier)
+            table, outcomes = self._shards.rows_of(unit), self._shards.read(unit, earlier)
             corrections = corrections_of(outcomes, parsed_rows(table), self._params, is_listing=self._plan.is_listing)
             is_reusable = is_reusable and not corrections and redacted_table(table) is table
         if not is_reusable:
@@ -151,7 +147,7 @@ class ShardWork:
 
     def _fetch_rows(self, unit: Unit, earlier: Shard | None, corrections: Corrections) -> Shard:
         """Fetch the rows that `earlier` lacks, and write the shard."""
-        started, table, meter = time.time(), self._rows_of(unit), self._context.meter
+        started, table, meter = time.time(), self._shards.rows_of(unit), self._context.meter
         rows, outcomes, is_checked = parsed_rows(table), {}, True
         if earlier:
             outcomes = _kept(corrected(self._shards.read(unit, earlier), corrections), inherited=earlier.inherited)
@@ -203,7 +199,7 @@ class ShardWork:
             for position, size in draft.partial.large.items()
         )
         self._context.meter.bytes_due = -sum(size for _, size, _ in files) if group.rank == 0 else 0
-        rows_of = lru_cache(2)(lambda number: parsed_rows(self._rows_of(self._plan.units[number])))
+        rows_of = lru_cache(2)(lambda number: parsed_rows(self._shards.rows_of(self._plan.units[number])))
 
         def fetch(index: int) -> LargeFile:
             number, size, position = files[index]
@@ -238,7 +234,7 @@ class ShardWork:
 
     def _complete(self, number: int, draft: Shard, large: Mapping[tuple[int, int], LargeFile]) -> Shard:
         context, unit = self._context, self._plan.units[number]
-        started, table, outcomes = time.time(), self._rows_of(unit), self._shards.read(unit, draft)
+        started, table, outcomes = time.time(), self._shards.rows_of(unit), self._shards.read(unit, draft)
         outcomes |= {position: large[number, position].outcome(context.storage) for position in draft.partial.large}
         shard = self._shards.write(
             unit, table, parsed_rows(table), outcomes.values(), started, is_checked=draft.partial.is_checked

@@ -5,7 +5,6 @@ spilled to the store as Arrow streams.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import pyarrow as pa
 
@@ -90,10 +89,9 @@ class Scanner:
             return self._spilled(list_repository(scan.uri, params, scan.version, inputs), scan.uri)
         if scan.is_listing:
             return self._spilled(list_prefix(scan.uri, params, inputs), scan.uri)
-        file = None
-        with suppress(Empty):
+        try:
             file = open_manifest(scan.uri, params, inputs)
-        if file is None:
+        except Empty:
             return Scanned()
         if isinstance(source := file.source, ParquetSource) and not source.is_gzipped:
             return _scanned(file.manifest(), self._row_groups(source, file.positions))
