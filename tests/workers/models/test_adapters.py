@@ -8,6 +8,9 @@ import peft
 import pytest
 import torch
 import transformers
+from peft.tuners.lora.astra import preprocess_astra
+from peft.tuners.lora.config import AstraConfig, CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
 
 from muster_workers.models import cache
 from tests.support.field_scores import answer_of
@@ -119,6 +122,18 @@ def test_a_classifiers_adapter_brings_its_head(ranks, base, tmp_path):
     assert "score.weight" in ranks.refuse("evaluate", model=f"hf:{folder}", model_args={"num_labels": 3}, **task)
 
 
+def test_an_adapter_that_transformers_saved_without_a_head_needs_the_bases(ranks, tmp_path):
+    _, tokenizer = save_bert(tmp_path / "base", "ForSequenceClassification")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    model.eval().save_pretrained(adapter := tmp_path / "adapter")
+    task = {"task": "text-classification", "data": write_rows(tmp_path / "t.jsonl", [{"text": TEXT, "label": 0}])}
+    [row] = ranks.succeed("evaluate", model=f"hf:{adapter}", **task).predictions()
+    assert row["score"] == pytest.approx(model(**tokenizer(TEXT, return_tensors="pt")).logits.softmax(1).max().item())
+    save_bert(tmp_path / "base", "ForMaskedLM")
+    assert "classifier.weight" in ranks.refuse("evaluate", model=f"hf:{adapter}", **task)
+
+
 def test_an_adapter_is_scored_with_the_image_processor_that_it_was_trained_with(ranks, tmp_path):
     size, folder = {"height": 16, "width": 16}, tmp_path / "base"
     tiny("ViTForImageClassification", initializer_range=0.5, num_labels=7).save_pretrained(folder)
@@ -140,6 +155,21 @@ def test_an_adapter_brings_its_head_for_answers(ranks, tmp_path):
     assert row["prediction"] == answer_of(adapted, tokenizer, "x y", TEXT, 48, 16)[0]
     counts = ranks.succeed("analyze", model=f"hf:{adapter}", sequence_length=4).result["parameters"]
     assert (counts["trainable"], counts["total"]) == adapted.get_nb_trainable_parameters()
+
+
+def test_an_adapter_for_answers_that_transformers_trained_keeps_its_token_types(ranks, tmp_path):
+    _, tokenizer = save_bert(tmp_path / "base", "ForQuestionAnswering")
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(task_type="QUESTION_ANS", init_lora_weights=False))
+    model.eval().save_pretrained(adapter := tmp_path / "adapter")
+    rows = [{"question": question, "context": TEXT, "answers": ["a"]} for question in ("x", "x y", "z y x", "a b c d")]
+    task = {"task": "question-answering", "data": write_rows(tmp_path / "t.jsonl", rows)}
+    answers = [row["prediction"] for row in ranks.succeed("evaluate", model=f"hf:{adapter}", **task).predictions()]
+    assert answers == [answer_of(model, tokenizer, row["question"], TEXT, 48, 16)[0] for row in rows]
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"inference_mode": True}))  # as PEFT's wrapper has it
+    without = ranks.succeed("evaluate", model=f"hf:{adapter}", **task).predictions()
+    assert [row["prediction"] for row in without] != answers
 
 
 def test_an_adapter_goes_on_a_users_model_and_is_analysed_and_checked(ranks, base, tmp_path, cnn):
@@ -184,13 +214,16 @@ def test_a_bad_adapter_is_refused_and_its_base_is_confined(ranks, base, tmp_path
     assert words in ranks.refuse("evaluate", model=f"hf:{adapter}", **base[3], confined_to=[tmp_path])
 
 
-def test_lora_ga_is_taken_only_as_a_plain_lora_since_its_start_changed_the_base(ranks, base, tmp_path):
+@pytest.mark.parametrize("method", ["lora_ga", "corda", "astra"])
+def test_a_start_from_data_is_taken_only_as_a_plain_lora_since_it_changed_the_base(ranks, base, tmp_path, method):
     _, model, tokenizer, task = base
-    config = peft.LoraConfig(
-        r=2, init_lora_weights="lora_ga", lora_ga_config=peft.LoraGAConfig(), task_type="CAUSAL_LM"
-    )
+    settings = {"lora_ga": peft.LoraGAConfig, "corda": CordaConfig, "astra": AstraConfig}[method]
+    config = peft.LoraConfig(r=2, init_lora_weights=method, task_type="CAUSAL_LM", **{f"{method}_config": settings()})
     config.target_modules, tokens = {"q_proj", "v_proj"}, torch.tensor([tokenizer(TEXT)["input_ids"]])
-    peft.preprocess_loraga(model, config, lambda: model(tokens, labels=tokens).loss.backward())
+    if method == "lora_ga":
+        peft.preprocess_loraga(model, config, lambda: model(tokens, labels=tokens).loss.backward())
+    else:
+        {"corda": preprocess_corda, "astra": preprocess_astra}[method](model, config, lambda: model(tokens))
     (adapted := peft.get_peft_model(model, config).eval()).save_pretrained(start := tmp_path / "start")
     assert "path_initial_model_for_weight_conversion" in ranks.refuse("evaluate", model=f"hf:{start}", **task)
     for weight in (each for each in adapted.parameters() if each.requires_grad):

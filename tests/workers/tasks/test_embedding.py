@@ -62,15 +62,25 @@ def test_the_models_own_files_decide(ranks, tmp_path, settings):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_files_beside_an_adapter_decide_and_not_its_bases(ranks, tmp_path):
+def test_the_files_beside_an_adapter_decide_and_are_in_its_hash(ranks, hub, tmp_path):
     save_sentence_model(tmp_path)
     first = modules.Transformer(str(tmp_path / "model"))
     model = SentenceTransformer(modules=[first, modules.Pooling(16, "cls"), modules.Dense(16, 16)], **PROMPTED)
     model.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False))
     model.save(adapter := str(tmp_path / "adapter"), create_model_card=False)
     expected = SentenceTransformer(adapter).encode(TEXTS)
-    for named in ({"model": f"hf:{adapter}"}, {"adapter": adapter}):
-        np.testing.assert_allclose(embedded(ranks, tmp_path, **named)[0], expected, atol=1e-5)
+    saved = (file for file in (tmp_path / "adapter").rglob("*") if file.is_file())
+    hub.pages.files = {str(file.relative_to(adapter)): file.read_bytes() for file in saved}
+    hashes = set()
+    for named in ({"model": f"hf:{adapter}"}, {"adapter": adapter}, {"adapter": "hf://org/tuned"}):
+        vectors, result = embedded(ranks, tmp_path, **named)
+        np.testing.assert_allclose(vectors, expected, atol=1e-5)
+        hashes.add(result["provenance"]["adapter_sha256"])
+    assert len(hashes) == 1
+    for folder, changed in (("1_Pooling", modules.Pooling(16, "max")), ("2_Dense", modules.Dense(16, 16))):
+        changed.save(f"{adapter}/{folder}")
+        hashes.add(embedded(ranks, tmp_path, adapter=adapter)[1]["provenance"]["adapter_sha256"])
+    assert len(hashes) == 3
 
 
 def test_the_files_of_earlier_releases_and_a_change_to_them_are_followed(ranks, tmp_path):

@@ -37,6 +37,12 @@ def hub_file(repo: str, filename: str, revision: str | None, repo_type: str = "m
         return Path(file)
 
 
+def hub_file_or_none(repo: str, filename: str, revision: str | None) -> Path | None:
+    with suppress(NoSuchFile):
+        return hub_file(repo, filename, revision)
+    return None
+
+
 def hub_folder(repo: str, commit: str | None, patterns: list[str]) -> Path:
     """Return a folder that holds those of the repository's top-level files that match the patterns."""
     with hub_errors_explained(repo, commit):

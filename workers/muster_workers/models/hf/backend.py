@@ -204,7 +204,7 @@ class HuggingFace(TorchBackend):
         adapter, capability, warnings = self.adapter, request.capability, list(base.warnings)
         assert adapter is not None
         heads.require_one_label(capability, adapter.head_config.get("problem_type"), adapter.classes or 0, adapter.name)
-        if capability is Capability.EXTRACT_ANSWERS and adapter.settings.get("task_type") == "QUESTION_ANS":
+        if capability is Capability.EXTRACT_ANSWERS and adapter.saw_no_token_types:
             adapted.register_forward_pre_hook(_without_token_types, with_kwargs=True)
         is_named = adapter.id2label or "id2label" in self.params.model_args or getattr(self.params, "classes", None)
         if adapter.classes and not is_named:
@@ -216,19 +216,18 @@ class HuggingFace(TorchBackend):
         has_preprocessing = _has_preprocessing(adapter, capability)
         if not (has_preprocessing or has_modules):
             return replace(base, module=adapted, warnings=warnings)
-        beside, commit = self._repository_of(adapter)
-        folder = beside.small_files(commit) if has_preprocessing else self._repository.small_files(request.revision)
-        own = self._for_capability(adapted, folder, request, partial(beside.file, commit) if has_modules else None)
+        folder = self._files_beside(adapter) if has_preprocessing else self._repository.small_files(request.revision)
+        own = self._for_capability(adapted, folder, request, adapter.beside.get if has_modules else None)
         kept = ("weight_files", "sha256", "weights_key", "weights_prefix", "device", "dtype")
         return replace(own, warnings=warnings, **{name: getattr(base, name) for name in kept})
 
-    def _repository_of(self, adapter: Adapter) -> tuple[Repository, str | None]:
-        """Return the folder or repository that holds the adapter, and its commit if it is on the hub."""
+    def _files_beside(self, adapter: Adapter) -> Path:
+        """Return a folder that has the tokenizer and the processors that were saved with the adapter."""
         name = self.params.adapter or self.name
         if name.startswith("hf://"):
             name = name.removeprefix("hf://").partition("@")[0]
         beside = Repository(self.params.model_copy(update={"model": f"hf:{name}"}), self.inputs)
-        return beside, None if beside.params.model_uri else adapter.config_file.parent.name
+        return beside.small_files(None if beside.params.model_uri else adapter.config_file.parent.name)
 
     def _for_capability(
         self, module: Any, folder: Path, request: LoadRequest, sentence_files: Files | None = None
@@ -339,7 +338,6 @@ def _has_preprocessing(adapter: Adapter, capability: Capability) -> bool:
 
 
 def _without_token_types(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """PEFT's wrapper for question answering drops `token_type_ids`, so its adapters were trained without them."""
     return args, {name: value for name, value in kwargs.items() if name != "token_type_ids"}
 
 

@@ -14,7 +14,7 @@ from muster.wire.base import suggestion
 from muster.wire.models import ModelParams
 from muster_workers.base.failures import BadInput, ServiceUnavailable, blame
 from muster_workers.data.inputs import Inputs
-from muster_workers.hub.files import NoSuchFile, hub_file, hub_folder
+from muster_workers.hub.files import NoSuchFile, hub_file, hub_file_or_none, hub_folder
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.files import ADAPTER_CONFIG, files_passed_over, holds_checkpoint
 from muster_workers.models.hf import files as hf_files
@@ -94,9 +94,7 @@ class Repository:
         """Return one of the model's files, which may lie in a subfolder, or None if it has no such file."""
         if self.params.model_uri:
             return self.inputs.file(self._own.uri + path) if self._own.has(path) else None
-        with suppress(NoSuchFile):
-            return hub_file(self.name, path, revision)
-        return None
+        return hub_file_or_none(self.name, path, revision)
 
     def config_folder(self, revision: str | None) -> Path:
         if self.params.model_uri or self._trusted:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from muster.wire.redaction import redact_uri
-from muster.wire.uris import scheme_of
+from muster.wire.uris import inner_path, scheme_of
 from muster_workers.base.failures import BadInput, blame
 from muster_workers.data.folders import files_under
 from muster_workers.data.inputs import Inputs
@@ -25,14 +25,18 @@ from muster_workers.models.checkpoints.files import ADAPTER_CONFIG
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
-_OF_TOKENIZERS = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "tokenizer_config.json", "chat_template.jinja")
+_OF_TOKENIZERS = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "tokenizer_config.json", "special_tokens_map.json")
+_OF_GENERATION = ("chat_template.jinja", "generation_config.json")
 _OF_SENTENCE_TRANSFORMERS = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
+_OF_A_SENTENCE_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 _OF_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_BESIDE = (*_OF_TOKENIZERS, *_OF_PROCESSORS, *_OF_SENTENCE_TRANSFORMERS, "config.json")
+_BESIDE = (*_OF_TOKENIZERS, *_OF_GENERATION, *_OF_PROCESSORS, *_OF_SENTENCE_TRANSFORMERS, "config.json")
 _PREFIX = "base_model.model."
 # The others need PEFT's wrapper around each call, compile kernels, or load further adapters from paths of their own.
 _TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR")
-_REFUSED_SETTINGS = ("megatron_config", "alora_invocation_tokens", "arrow_config", "loftq_config", "corda_config")
+_REFUSED_SETTINGS = ("megatron_config", "alora_invocation_tokens", "arrow_config", "loftq_config")
+_INITS_FROM_DATA = {"lora_ga": "LoRA-GA", "corda": "CorDA", "astra": "Astra"}
+_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _AS_PLAIN_LORA = "save it with PEFT's `path_initial_model_for_weight_conversion`, or merge it into its model"
 _ITS_OWN = re.compile(r"\.(lora|ia3|hada|lokr)_")
@@ -49,7 +53,7 @@ class Adapter:
     config_file: Path
     checkpoint: Checkpoint
     beside: dict[str, Path]
-    """The files of a tokenizer, a processor and a model's config that were saved with it, by name."""
+    """The files of a tokenizer, a processor, a config and sentence-transformers that were saved with it, by path."""
 
     @classmethod
     def at(cls, uri: str, inputs: Inputs) -> "Adapter":
@@ -62,18 +66,25 @@ class Adapter:
 
     @classmethod
     def on_hub(cls, repo: str, revision: str | None) -> "Adapter":
-        from muster_workers.hub.files import hub_file, hub_folder
+        from muster_workers.hub.files import hub_file, hub_file_or_none, hub_folder
 
         commit = hub_file(repo, ADAPTER_CONFIG, revision).parent.name
         folder = hub_folder(repo, commit, [*_WEIGHTS, *_BESIDE])
-        return cls._among(repo, lambda name: folder / name if (folder / name).exists() else None)
+
+        def fetch(name: str) -> Path | None:
+            if "/" in name:
+                return hub_file_or_none(repo, name, commit)
+            return folder / name if (folder / name).exists() else None
+
+        return cls._among(repo, fetch)
 
     @classmethod
     def _among(cls, shown: str, fetch: Callable[[str], Path | None]) -> "Adapter":
         config, weights = fetch(ADAPTER_CONFIG), next(filter(None, map(fetch, _WEIGHTS)), None)
         if not (config and weights):
             raise NoAdapter(f"{shown} is no PEFT adapter: it needs {ADAPTER_CONFIG} and {_WEIGHTS[0]}")
-        return cls(config, Checkpoint((weights,), shown), {name: file for name in _BESIDE if (file := fetch(name))})
+        names = [*_BESIDE, *_files_of_sentence_modules(fetch("modules.json"), shown)]
+        return cls(config, Checkpoint((weights,), shown), {name: file for name in names if (file := fetch(name))})
 
     @property
     def name(self) -> str:
@@ -91,6 +102,14 @@ class Adapter:
     @property
     def has_processor(self) -> bool:
         return any(name in self.beside for name in _OF_PROCESSORS)
+
+    @property
+    def saw_no_token_types(self) -> bool:
+        """Whether it was trained under PEFT's wrapper for question answering, which drops `token_type_ids`.
+
+        That wrapper saves `inference_mode` as true, and transformers' `add_adapter`, which keeps them, does not.
+        """
+        return self.settings.get("task_type") == "QUESTION_ANS" and bool(self.settings.get("inference_mode"))
 
     @cached_property
     def head_config(self) -> dict[str, Any]:
@@ -115,8 +134,8 @@ class Adapter:
             raise BadInput(f"{self.name} is an adapter of the type {kind!r:.80}; Muster takes {', '.join(_TYPES)}")
         for name in filter(settings.get, _REFUSED_SETTINGS):
             raise BadInput(f"{self.name} has `{name}`, which Muster does not take; merge the adapter into its model")
-        if settings.get("init_lora_weights") == "lora_ga":  # PEFT would load it onto the unchanged base.
-            raise BadInput(f"{self.name} was trained on a base that LoRA-GA had changed; {_AS_PLAIN_LORA}")
+        if method := _INITS_FROM_DATA.get(str(settings.get("init_lora_weights"))):  # No load can repeat that change.
+            raise BadInput(f"{self.name} was trained on a base that {method} had changed; {_AS_PLAIN_LORA}")
         return settings
 
     @property
@@ -155,6 +174,8 @@ class Adapter:
             settings = self.settings | {"auto_mapping": None, "base_model_name_or_path": None, "inference_mode": False}
             if any(each.is_meta for each in module.parameters()):  # PiSSA's start and its like need the base's values.
                 settings["init_lora_weights"] = True
+            if settings.get("task_type") in _WITH_HEADS and not self.whole_weights:
+                settings["task_type"] = None  # PEFT would expect the head, which transformers' `add_adapter` omits.
             config = peft.PeftConfig.from_peft_type(**settings)
             self._fit_vocabulary(module)
             self._unshare(module)
@@ -188,6 +209,13 @@ class Adapter:
         for weight in module.parameters():
             if changes_base or weight.shape in shapes:
                 weight.data = weight.data.clone()
+
+
+def _files_of_sentence_modules(listing: Path | None, shown: str) -> list[str]:
+    """Return the paths that the pooling and the layers in a `modules.json` may have their files at."""
+    with blame(BadInput, f"Cannot read the modules.json of {shown}"):
+        folders = [inner_path(each["path"]) for each in json.loads(listing.read_bytes())] if listing else []
+    return [str(folder / name) for folder in folders if folder and folder.parts for name in _OF_A_SENTENCE_MODULE]
 
 
 def sharing_weights(module: nn.Module) -> nn.Module:
