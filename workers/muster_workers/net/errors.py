@@ -3,6 +3,7 @@
 import errno
 import re
 import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ NOT_TRIED = "not_tried"
 REFUSALS = ("http_429", "http_503")
 
 _LONGEST_RETRY_AFTER_S = 300
+_NUMBER = re.compile(r"\d{1,12}(\.\d+)?")
 _QUOTA_SPENT = re.compile(r";\s*r=0\s*;\s*t=(\d{1,12})")  # the only hint that the Hugging Face hub gives
 _TRIES = {
     "timeout": 2,
@@ -55,9 +57,7 @@ def check_size(size: int, most_bytes: int | None) -> None:
 def from_response(response: aiohttp.ClientResponse) -> FetchError:
     reason = (response.reason or "").encode(errors="replace").decode()
     error = FetchError(f"http_{response.status}", f"HTTP {response.status} {reason:.200}".strip())
-    asked_s = _seconds_until(response.headers.get("Retry-After", ""))
-    if not asked_s and (spent := _QUOTA_SPENT.search(response.headers.get("RateLimit", ""))):
-        asked_s = int(spent[1])
+    asked_s = _asked_pause_s(response.headers)
     if asked_s > _LONGEST_RETRY_AFTER_S:
         return FetchError(error.error_class, f"{error}, with a Retry-After of {asked_s:,.0f} s", asked_s, final=True)
     error.retry_after_s = max(asked_s, 0)
@@ -88,8 +88,15 @@ def from_exception(error: Exception) -> FetchError:
             return FetchError("connection", str(error) or type(error).__name__)
 
 
+def _asked_pause_s(headers: Mapping[str, str]) -> float:
+    if _NUMBER.fullmatch(milliseconds := headers.get("Retry-After-Ms", "")):  # OpenAI's and Azure's finer figure
+        return float(milliseconds) / 1000
+    spent = _QUOTA_SPENT.search(headers.get("RateLimit", ""))
+    return _seconds_until(headers.get("Retry-After", "")) or (int(spent[1]) if spent else 0)
+
+
 def _seconds_until(retry_after: str) -> float:
-    if re.fullmatch(r"\d{1,12}(\.\d+)?", retry_after):
+    if _NUMBER.fullmatch(retry_after):
         return float(retry_after)
     with suppress(ValueError, TypeError, OverflowError):
         date = parsedate_to_datetime(retry_after)

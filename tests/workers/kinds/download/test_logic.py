@@ -150,6 +150,8 @@ def test_speed_and_time_left_leave_out_reused_work():
         ({"RateLimit": '"resolvers";r=10;t=280'}, 0),
         ({"RateLimit": '"resolvers";r=0;t=280', "Retry-After": "7"}, 7),
         ({"Retry-After": "{asctime}"}, 100),
+        ({"Retry-After-Ms": "20000", "Retry-After": "60"}, 20),
+        ({"Retry-After-Ms": "soon", "Retry-After": "60"}, 60),
     ],
 )
 def test_a_host_may_ask_for_a_pause_in_several_ways(headers, seconds):
