@@ -56,14 +56,14 @@ PIXELS = [list(image.getpixel((0, 0))) for image in opened()]
 
 
 @pytest.fixture
-def call(ranks, tmp_path, monkeypatch):
+def call(ranks, minio, tmp_path):
     """A function that calls one of READER's on all the inputs, and returns rank 0's value."""
     write_files(tmp_path, {"reader.py": READER})
 
     def run(function, inputs, **kwargs):
-        env = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         params = {"entrypoint": f"reader:{function}", "inputs": inputs, "kwargs": {"names": list(inputs), **kwargs}}
-        return ranks.succeed("run", code=str(tmp_path / "reader.py"), env=env, **params).result["returns"][0]
+        ended = ranks.succeed("run", code=str(tmp_path / "reader.py"), env=minio.environment, **params)
+        return ended.result["returns"][0]
 
     return run
 
