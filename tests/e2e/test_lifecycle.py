@@ -40,8 +40,9 @@ def test_the_apis_port_is_held_until_serve_listens_on_it():
 @pytest.fixture(scope="module")
 def _traced(tmp_path_factory):
     folder, trace = tmp_path_factory.mktemp("traced"), tmp_path_factory.mktemp("trace") / "calls"
+    # strace stops a thread at every call until it has made a traced one, and each new thread makes the last of these.
+    calls = "trace=connect,bind,sendto,sendmmsg,set_robust_list"
     # With -D the service, not strace, is our child.
-    calls = "trace=connect,bind,sendto,sendmmsg"
     strace = [program("strace"), "-D", "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(trace)]
     settings = {"MUSTER_DASHBOARD": "", "MUSTER_HEARTBEAT_S": "7", "MUSTER_LEASE_S": "70", "MUSTER_WARM_IDLE_S": "9"}
     mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "muster-test", folder]
@@ -110,7 +111,8 @@ def test_an_embedded_service_stays_on_loopback_and_leaves_nothing_behind(traced)
     assert len(listening) > 10
     assert all(map(is_loopback, listening))
 
-    assert service.stop(signal.SIGINT) == 0
+    os.kill(processes[0].threads()[1].id, signal.SIGINT)  # The kernel may give Ctrl-C to any thread.
+    assert service.process.wait(90) == 0
     assert not any(map(is_alive, processes))
     assert service.home.url() is None
     assert "Unit 0 done" not in service.output.read_text()

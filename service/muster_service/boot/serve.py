@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from muster_workers.base.memory import seldom_collecting
 
 # A joined cluster was started elsewhere, and has not inherited the variables with these prefixes.
 _FORWARDED_VARIABLES = ("AWS_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_SIGNAL_CHECK_S = 0.2
 
 
 def serve(flags: dict[str, Any], *, stop_with_stdin: bool = False) -> None:
@@ -29,7 +31,8 @@ def serve(flags: dict[str, Any], *, stop_with_stdin: bool = False) -> None:
             if stop_with_stdin:
                 threading.Thread(target=_interrupt_at_end_of_stdin, daemon=True).start()
             _start(preflight.read_settings(flags), stack)
-            threading.Event().wait()
+            while True:  # A signal that another thread gets would not interrupt an endless wait.
+                time.sleep(_SIGNAL_CHECK_S)
         finally:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, lambda *_: None)  # a second Ctrl-C must not cut the clean-up short
