@@ -131,6 +131,7 @@ class Hosts:
             for name in ("home", "tmp"):
                 (self.folder / name).mkdir()
             ray = {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_TMPDIR": str(self.folder), "RES_OPTIONS": "attempts:0"}
+            ray["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # With an inherited 0, every host would be 127.0.0.1.
             environment = os.environ | ray | {"HOME": f"{self.folder}/home", "TMPDIR": f"{self.folder}/tmp"}
             environment |= {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
             environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
