@@ -11,14 +11,15 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from muster.wire.kinds.analyze import AnalyzeParams
+from muster_workers.base.messages import Assignment
 from muster_workers.base.meter import Meter
+from muster_workers.data.inputs import Inputs
 from muster_workers.tracing.traced_model import TracedModel
 
 ARCHITECTURES = {
@@ -40,7 +41,6 @@ SIZES = {
     "pad_token_id": 0,
 }
 MOST_PARAMETERS = 5_000_000
-LOCAL_FILES = SimpleNamespace(file=Path, file_or_folder=Path, check=lambda _: None)
 
 
 def layout(module):
@@ -52,7 +52,12 @@ def layout(module):
 
 
 def differences(repository):
-    built = TracedModel(AnalyzeParams(model=f"hf:{repository}", dtype="float16"), LOCAL_FILES, Meter()).skeleton
+    params = {"model": f"hf:{repository}", "dtype": "float16"}
+    with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as cleanup:
+        inputs = Inputs(
+            Assignment("job", 1, "analyze", params, store, "owner", None, [], {}, []), None, Meter(), cleanup
+        )
+        built = TracedModel(AnalyzeParams(**params), inputs, Meter()).skeleton
     return layout(built) ^ layout(type(built).from_pretrained(repository, dtype=torch.float16))
 
 

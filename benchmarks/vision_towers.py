@@ -20,7 +20,7 @@ ARCHITECTURES = {
 # The default configs of these contradict themselves, or have no tower.
 REPAIRS = {
     "gemma3": {"mm_tokens_per_image": 49},
-    "gemma4": {"vision_config": {}},
+    **{name: {"vision_config": {}} for name in ("gemma4", "gemma4_unified")},
     "llama4": {"vision_config": {"hidden_size": 1408, "num_hidden_layers": 2, "vision_output_dim": 4096}},
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "qwen2_5_vl": {"vision_config": {"hidden_size": 1280, "out_hidden_size": 8192}},
