@@ -17,6 +17,7 @@ ARCHITECTURES = {
     **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 }
+del ARCHITECTURES["mistral4"]  # transformers lists it there, but its class and config are for text alone.
 # The default configs of these contradict themselves, or have no tower.
 REPAIRS = {
     "gemma3": {"mm_tokens_per_image": 49},
