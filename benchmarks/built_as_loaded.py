@@ -17,10 +17,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from muster.wire.kinds.analyze import AnalyzeParams
-from muster_workers.base.messages import Assignment
 from muster_workers.base.meter import Meter
-from muster_workers.data.inputs import Inputs
 from muster_workers.tracing.traced_model import TracedModel
+from tests.support.inputs import job_inputs
 
 ARCHITECTURES = {
     **modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -53,10 +52,8 @@ def layout(module):
 
 def differences(repository):
     params = {"model": f"hf:{repository}", "dtype": "float16"}
-    with tempfile.TemporaryDirectory() as store, contextlib.ExitStack() as cleanup:
-        inputs = Inputs(
-            Assignment("job", 1, "analyze", params, store, "owner", None, [], {}, []), None, Meter(), cleanup
-        )
+    with contextlib.ExitStack() as cleanup:
+        inputs = job_inputs(cleanup)
         built = TracedModel(AnalyzeParams(**params), inputs, Meter()).skeleton
     return layout(built) ^ layout(type(built).from_pretrained(repository, dtype=torch.float16))
 

@@ -6,16 +6,14 @@ import torch
 
 from muster.wire.models import ModelParams
 from muster.wire.specs import Capability
-from muster_workers.base.messages import Assignment
-from muster_workers.base.meter import Meter
-from muster_workers.data.inputs import Inputs
 from muster_workers.models.backend import backend_for
 from muster_workers.models.pytorch.backend import LoadRequest
+from tests.support.inputs import job_inputs
 
 
 def devices_as_loaded(params, devices):
     with ExitStack() as cleanup:
-        inputs = Inputs(Assignment("job", 1, "evaluate", {}, "/", "owner", None), None, Meter(), cleanup)
+        inputs = job_inputs(cleanup)
         backend = backend_for(ModelParams(**params), inputs)
         wanted = list(map(torch.device, devices))
         request = LoadRequest(Capability.LOG_LIKELIHOOD, None, backend.checkpoint, torch.float32, devices=wanted)

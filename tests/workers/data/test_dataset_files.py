@@ -17,8 +17,6 @@ from pydantic import TypeAdapter
 
 from muster.wire.uris import DataUri, checked_uri
 from muster_workers.base.failures import BadInput
-from muster_workers.base.messages import Assignment
-from muster_workers.base.meter import Meter
 from muster_workers.data.archives import unzip
 from muster_workers.data.cell_refs import CellReader, CellRef, Unreadable
 from muster_workers.data.datasets import Dataset
@@ -26,10 +24,10 @@ from muster_workers.data.formats import conll
 from muster_workers.data.formats.delimited import Column
 from muster_workers.data.formats.registry import TABLE_SUFFIXES
 from muster_workers.data.formats.webdataset import index_shard
-from muster_workers.data.inputs import Inputs
 from muster_workers.data.schemes.registry import SCHEMES
 from muster_workers.data.shards import OWN_COLUMNS
 from muster_workers.data.text import LONGEST_CELL, decoded
+from tests.support.inputs import job_inputs
 
 
 class Read:
@@ -40,7 +38,7 @@ class Read:
             content = files[name] if isinstance(files, dict) and files[name] is not None else name
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        inputs = Inputs(Assignment("job", 1, "evaluate", {}, "", "", None), None, Meter(), None)
+        inputs = job_inputs()
         self.dataset = Dataset(inputs, str(folder / at), of_images=of_images, **options)
         self.sources = list(self.dataset.sources(needed, partial(index_shard, inputs), document=document))
         self.rows = []
@@ -219,7 +217,7 @@ def test_an_arrow_files_images_are_found_in_any_order(tmp_path, opener):
     metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["neg", "pos"]}}}})}
     [source] = Read(tmp_path, {"a.arrow": arrow({"image": images, "label": [0] * 5}, opener, metadata)}).sources
     refs, order = [record.cells[0] for record in source.records([0])], [4, 0, 1, 3, 2]
-    inputs = Inputs(Assignment("job", 1, "evaluate", {}, "", "", None), None, Meter(), None)
+    inputs = job_inputs()
     with closing(CellReader(inputs)) as reader:
         assert list(reader.read([refs[row] for row in order])) == [images[row] for row in order]
     assert source.class_names("label") == ["neg", "pos"]

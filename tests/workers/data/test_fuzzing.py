@@ -10,12 +10,10 @@ from muster.wire import uris
 from muster.wire.redaction import redact_uri
 from muster.wire.templates import Place, parse_template
 from muster_workers.base.failures import BadInput
-from muster_workers.base.messages import Assignment
-from muster_workers.base.meter import Meter
 from muster_workers.data.formats.base import DataFile
 from muster_workers.data.formats.delimited import Column
 from muster_workers.data.formats.registry import open_table
-from muster_workers.data.inputs import Inputs
+from tests.support.inputs import job_inputs
 
 SEPARATORS = [",", ";", "\t", "|", " ", "\n", "\n", "\r\n", "\r", "\n\n", '"', '""', "'", "\\", "\ufeff", "\0", "\xa0"]
 PIECES = {
@@ -39,7 +37,7 @@ def test_a_table_gives_whole_rows_or_is_refused(tmp_path, suffix, data):
     (path := tmp_path / f"data.{suffix}").write_bytes(data.draw(scrambled(PIECES[suffix] * 3 + SEPARATORS)).encode())
     needed = [Column("columns.input", None, ("tokens" if suffix in ("conll", "txt") else "text",))]
     with ExitStack() as cleanup, suppress(BadInput):
-        inputs = Inputs(Assignment("job", 1, "evaluate", {}, "", "", None), None, Meter(), cleanup)
+        inputs = job_inputs(cleanup)
         source = open_table(DataFile(inputs, str(path), needed))
         records = list(source.records(range(len(source.columns))))
         assert all(record.fault or len(record.cells) == len(source.columns) for record in records)

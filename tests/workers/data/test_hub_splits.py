@@ -1,7 +1,6 @@
 """Which files a hub dataset's subset and split stand for. Each table has one row, which is its own path."""
 
 import json
-import uuid
 from contextlib import ExitStack
 
 import pyarrow as pa
@@ -10,10 +9,8 @@ import pytest
 
 from muster.wire.uris import hub_reference
 from muster_workers.base.failures import BadInput
-from muster_workers.base.messages import Assignment
-from muster_workers.base.meter import Meter
 from muster_workers.data.datasets import Dataset
-from muster_workers.data.inputs import Inputs
+from tests.support.inputs import job_inputs
 
 CARD = """---
 license: mit
@@ -88,7 +85,7 @@ def repository(readme, paths):
 def read(uri="hf://datasets/org/set", **choice):
     """Return the first cell of each row, and the warnings."""
     with ExitStack() as cleanup:
-        inputs = Inputs(Assignment(uuid.uuid4().hex, 1, "", {}, "", "", None), None, Meter(), cleanup)
+        inputs = job_inputs(cleanup)
         dataset = Dataset(inputs, uri, of_images=False, **choice)
         sources = dataset.sources([], None, document=None)
         return [record.cells[0] for source in sources for record in source.records([0])], dataset.warnings

@@ -9,14 +9,12 @@ from hypothesis import strategies as st
 
 from muster.wire.kinds.download import DownloadParams
 from muster_workers.base.failures import BadInput
-from muster_workers.base.messages import Assignment
-from muster_workers.base.meter import Meter
 from muster_workers.data.formats.delimited import Column, Table
 from muster_workers.data.formats.json_rows import json_rows
-from muster_workers.data.inputs import Inputs
 from muster_workers.data.text import TextFile
 from muster_workers.kinds.download.planning.columns import common_schema, conformed
 from muster_workers.kinds.download.planning.manifest import open_manifest
+from tests.support.inputs import job_inputs
 
 NEEDED = [Column("columns.input", None, ("text",)), Column("columns.label", None, ("label",))]
 ROWS = [["café, noir", "1"], ["a; b", "0"]]
@@ -39,7 +37,7 @@ def read(folder, content, encoding=None, name="data.csv", needed=NEEDED):
 
 def manifest_rows(folder, content, name="data.csv", **params):
     (folder / name).write_text(content)
-    inputs = Inputs(Assignment("job", 1, "download", {}, "", "", None), None, Meter(), None)
+    inputs = job_inputs()
     manifest = open_manifest(str(folder / name), DownloadParams(urls=["unused"], **params), inputs).manifest()
     schema = common_schema([manifest.schema])
     return [row for table in manifest.tables for row in conformed(table, schema, name).select(schema.names).to_pylist()]
