@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,8 @@ from muster_service.store import attempts, caps, counters, database, endings, qu
 from muster_service.store.attempts import Lines
 from muster_service.store.database import DatabaseUnavailable
 from muster_workers.base.messages import Outcome
+from muster_workers.storage import open_storage
+from muster_workers.storage.artifact_lists import write_list
 from tests.support.policy import on
 from tests.support.store import RANKS
 
@@ -37,7 +40,7 @@ class Late:
         return answer
 
 
-def run(store, job, tmp_path, monkeypatch, ending):
+def run(store, job, tmp_path, monkeypatch, ending, probe=None):
     """Runs the job as the scheduler does, on ranks that print two lines and then do what `ending` does."""
     late = Late(store.database)
 
@@ -64,9 +67,9 @@ def run(store, job, tmp_path, monkeypatch, ending):
         settings = Settings(home=tmp_path).model_copy(update={"heartbeat_s": 0.01})
         gang = SimpleNamespace(id="g", name="g", members=[], placement=on("n", 1), kill=lambda: None)
         gang.get_ready = lambda: asyncio.sleep(0, True)
-        leases, probe = Leases(late, settings), StoreProbe(settings.store, Clock(), 1)
+        leases = Leases(late, settings)
         renewing = asyncio.create_task(leases.keep_renewing())
-        context = attempt.AttemptContext(late, settings, [], leases, None, probe, None)
+        context = attempt.AttemptContext(late, settings, [], leases, None, probe or StoreProbe("", Clock(), 1), None)
         Ranks.launch = Launch(queue.Queued(job, None, "a"), gang)
         await Ranks.launch.run("me", context)
         renewing.cancel()
@@ -116,6 +119,30 @@ def test_no_line_comes_twice_and_no_attempt_is_spent(
         counted: 1,
     }
     assert ("Succeeded" in caplog.messages, "broke off" in caplog.text) == (ending == "success", False)
+
+
+@pytest.mark.parametrize(("limit_s", "state", "code"), [(60, "succeeded", None), (0, "failed", "storage")])
+def test_a_list_of_artifacts_waits_for_a_store_that_is_away(store, tmp_path, monkeypatch, limit_s, state, code):
+    folder, probe = Path(Settings(home=tmp_path).store), StoreProbe("", Clock(), limit_s)
+
+    def come_back():
+        folder.with_name("away").rename(folder)
+        probe.record(None)
+
+    async def end(_):
+        storage = open_storage(str(folder))
+        listed = write_list(storage, "list", {"shard": storage.put("shard", b"rows")})
+        folder.rename(folder.with_name("away"))
+        probe.record("It does not answer")
+        asyncio.get_running_loop().call_later(0.5, come_back)
+        return Outcome({"loss": 0.1}, artifact_lists=[listed])
+
+    job = store.add()
+    run(store, job, tmp_path, monkeypatch, end, probe)
+    ended = store.do(records.get, job)
+    assert (ended.state, ended.error and ended.error.code, ended.attempt) == (state, code, 1)
+    assert ("shard" in store.do(records.artifacts_of, job)) == (state == "succeeded")
+    assert not code or "The store has been away" in ended.error.message
 
 
 def test_tries_at_a_log_may_commit_in_any_order_and_equal_lines_are_kept(store):
