@@ -68,6 +68,8 @@ def test_the_files_beside_an_adapter_decide_and_are_in_its_hash(ranks, hub, tmp_
     model = SentenceTransformer(modules=[first, modules.Pooling(16, "cls"), modules.Dense(16, 16)], **PROMPTED)
     model.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False))
     model.save(adapter := str(tmp_path / "adapter"), create_model_card=False)
+    (tmp_path / "adapter/sentence_bert_config.json").unlink()
+    (tmp_path / "adapter/sentence_roberta_config.json").write_text(json.dumps({"max_seq_length": 7}))  # its older name
     expected = SentenceTransformer(adapter).encode(TEXTS)
     saved = (file for file in (tmp_path / "adapter").rglob("*") if file.is_file())
     hub.pages.files = {str(file.relative_to(adapter)): file.read_bytes() for file in saved}

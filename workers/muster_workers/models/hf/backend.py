@@ -20,6 +20,7 @@ from muster_workers.data.inputs import Inputs
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.expected import Expected, refuse_random_layers, some_of
 from muster_workers.models.checkpoints.files import ADAPTER_CONFIG
+from muster_workers.models.checkpoints.sentence_files import MODULES, Files
 from muster_workers.models.hf import heads
 from muster_workers.models.hf import images as hf_images
 from muster_workers.models.hf import inputs as hf_inputs
@@ -32,7 +33,7 @@ from muster_workers.models.hf.detection import detector
 from muster_workers.models.hf.embedding import GUESSED_POOLING, image_features, text_embedder
 from muster_workers.models.hf.language import language_model
 from muster_workers.models.hf.repository import Repository
-from muster_workers.models.hf.sentence_modules import MODULES, Files, sentence_modules
+from muster_workers.models.hf.sentence_modules import sentence_modules
 from muster_workers.models.hf.speech import transcriber
 from muster_workers.models.hf.windows import with_fast_tokenizer
 from muster_workers.models.pytorch.adapters import Adapter, NoAdapter

@@ -17,10 +17,10 @@ from muster_workers.data.inputs import Inputs
 from muster_workers.hub.files import NoSuchFile, hub_file, hub_file_or_none, hub_folder
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.files import ADAPTER_CONFIG, files_passed_over, holds_checkpoint
+from muster_workers.models.checkpoints.sentence_files import MODULES
 from muster_workers.models.hf import files as hf_files
 from muster_workers.models.hf import ties as hf_ties
 from muster_workers.models.hf.folders import ModelFolder
-from muster_workers.models.hf.sentence_modules import MODULES
 from muster_workers.models.hf.validation import validate_settings
 from muster_workers.models.pytorch.adapters import Adapter
 

@@ -1,7 +1,6 @@
 """Reads the files in which sentence-transformers says how a model turns token vectors into one for the text."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -9,15 +8,10 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from muster.wire.uris import inner_path
 from muster_workers.base.failures import BadInput, blame
 from muster_workers.models.capabilities import Similarity
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
-
-MODULES = "modules.json"
-
-Files = Callable[[str], Path | None]
-"""Returns a file of the model by its path, or None if it has none."""
+from muster_workers.models.checkpoints.sentence_files import TRANSFORMER_SETTINGS, USAGE, Files, listed_modules
 
 # In the order in which several are joined, under the keys of earlier releases.
 _POOLINGS = {
@@ -28,7 +22,6 @@ _POOLINGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 # A setting with another value would change the vectors in a way that is not followed here.
@@ -80,26 +73,20 @@ def sentence_modules(files: Files, model: str) -> SentenceModules | None:
         return json.loads(file.read_bytes()) if (file := files(path)) else {}
 
     with blame(BadInput, f"Cannot follow the sentence-transformers files of {model}"):
-        if not (listed := settings(MODULES)):
+        if not (listed := listed_modules(files)):
             return None
-        kinds = [
-            each["type"].rpartition(".")[2] for each in listed if each["type"].startswith("sentence_transformers.")
-        ]
-        if len(kinds) < len(listed) or kinds[:2] != ["Transformer", "Pooling"] or {*kinds[2:]} - {"Dense", "Normalize"}:
-            named = ", ".join(each["type"] for each in listed)
+        kinds = [each.kind for each in listed]
+        if kinds[:2] != ["Transformer", "Pooling"] or {*kinds[2:]} - {"Dense", "Normalize"}:
+            named = ", ".join(each.type for each in listed)
             raise ValueError(f"Muster knows a Transformer, a Pooling, and then Dense and Normalize, but it has {named}")
-        folders = [_inside(each["path"]) for each in listed]
-        found = _pooling(json.loads(_required(files, f"{folders[1]}/config.json").read_bytes()))
-        for kind, folder in zip(kinds[2:], folders[2:], strict=True):
-            found.layers.append(layer := Dense(settings(f"{folder}/config.json")) if kind == "Dense" else Normalize())
-            if kind == "Dense":
-                weights = files(f"{folder}/model.safetensors") or _required(files, f"{folder}/pytorch_model.bin")
-                Checkpoint((weights,), f"{folder} of {model}").load_into(layer)
-                found.weight_files.append(weights)
-        _add_transformer(
-            found, next(filter(None, (settings(f"sentence_{each}_config.json") for each in _FAMILIES)), {})
-        )
-        _add_usage(found, settings("config_sentence_transformers.json"))
+        found = _pooling(json.loads(_required(files, listed[1].settings).read_bytes()))
+        for module in listed[2:]:
+            found.layers.append(layer := Dense(settings(module.settings)) if module.kind == "Dense" else Normalize())
+            if module.kind == "Dense":
+                found.weight_files.append(weights := _required(files, *module.weights))
+                Checkpoint((weights,), f"{module.folder} of {model}").load_into(layer)
+        _add_transformer(found, next(filter(None, map(settings, TRANSFORMER_SETTINGS)), {}))
+        _add_usage(found, settings(USAGE))
         return found
 
 
@@ -145,13 +132,8 @@ def _add_usage(found: SentenceModules, settings: dict[str, Any]) -> None:
         found.prefixes[use] = next((prompts[name] for name in names if prompts.get(name)), default)
 
 
-def _inside(folder: str) -> str:
-    if (path := inner_path(folder)) is None:
-        raise ValueError(f"the module {folder!r:.200} lies outside its folder")
-    return str(path)
-
-
-def _required(files: Files, path: str) -> Path:
-    if (file := files(path)) is None:
-        raise ValueError(f"it has no {path}")
+def _required(files: Files, *paths: str) -> Path:
+    """Return the first of these files that is there."""
+    if (file := next(filter(None, map(files, paths)), None)) is None:
+        raise ValueError(f"it has no {' or '.join(paths)}")
     return file

@@ -15,20 +15,20 @@ import torch
 from torch import nn
 
 from muster.wire.redaction import redact_uri
-from muster.wire.uris import inner_path, scheme_of
+from muster.wire.uris import scheme_of
 from muster_workers.base.failures import BadInput, blame
 from muster_workers.data.folders import files_under
 from muster_workers.data.inputs import Inputs
 from muster_workers.models.checkpoints.checkpoint import Checkpoint
 from muster_workers.models.checkpoints.expected import some_of
 from muster_workers.models.checkpoints.files import ADAPTER_CONFIG
+from muster_workers.models.checkpoints.sentence_files import MODULES, TRANSFORMER_SETTINGS, USAGE, listed_modules
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _OF_TOKENIZERS = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "tokenizer_config.json", "special_tokens_map.json")
 _OF_GENERATION = ("chat_template.jinja", "generation_config.json")
-_OF_SENTENCE_TRANSFORMERS = ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json")
-_OF_A_SENTENCE_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
+_OF_SENTENCE_TRANSFORMERS = (MODULES, USAGE, *TRANSFORMER_SETTINGS)
 _OF_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _BESIDE = (*_OF_TOKENIZERS, *_OF_GENERATION, *_OF_PROCESSORS, *_OF_SENTENCE_TRANSFORMERS, "config.json")
 _PREFIX = "base_model.model."
@@ -83,7 +83,8 @@ class Adapter:
         config, weights = fetch(ADAPTER_CONFIG), next(filter(None, map(fetch, _WEIGHTS)), None)
         if not (config and weights):
             raise NoAdapter(f"{shown} is no PEFT adapter: it needs {ADAPTER_CONFIG} and {_WEIGHTS[0]}")
-        names = [*_BESIDE, *_files_of_sentence_modules(fetch("modules.json"), shown)]
+        with blame(BadInput, f"Cannot read the {MODULES} of {shown}"):
+            names = [*_BESIDE, *(path for module in listed_modules(fetch) for path in module.paths)]
         return cls(config, Checkpoint((weights,), shown), {name: file for name in names if (file := fetch(name))})
 
     @property
@@ -209,13 +210,6 @@ class Adapter:
         for weight in module.parameters():
             if changes_base or weight.shape in shapes:
                 weight.data = weight.data.clone()
-
-
-def _files_of_sentence_modules(listing: Path | None, shown: str) -> list[str]:
-    """Return the paths that the pooling and the layers in a `modules.json` may have their files at."""
-    with blame(BadInput, f"Cannot read the modules.json of {shown}"):
-        folders = [inner_path(each["path"]) for each in json.loads(listing.read_bytes())] if listing else []
-    return [str(folder / name) for folder in folders if folder and folder.parts for name in _OF_A_SENTENCE_MODULE]
 
 
 def sharing_weights(module: nn.Module) -> nn.Module:
