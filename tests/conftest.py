@@ -1,5 +1,7 @@
 import gc
+import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,7 +12,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-gc.set_threshold(30_000)  # with torch and transformers loaded, a full collection takes a second
+
+# These only make Pythons start sooner. They are not in `tests.support`, which the benchmarks import too.
+_EVERY_PYTHON = str(Path(__file__).parent / "support/every_python")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_EVERY_PYTHON, os.environ.get("PYTHONPATH")]))
+os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # It would read the entry points of every installed package.
 
 
 def pytest_configure(config):
@@ -29,6 +35,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(ordering.group_of(item)))
     yield
     items[:] = ordering.regrouped(items) if ordering.is_shuffled(config) else ordering.fastest(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # With torch and transformers loaded, each full collection would take a second.
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,13 @@ from tests.support.needs import program
 from tests.support.ports import free_port
 from tests.support.waiting import until
 
-_INHERITED = ("AWS_EC2_METADATA_DISABLED", "GLOO_SOCKET_IFNAME", "PYTHONPATH", "RAY_USAGE_STATS_REPORT_URL")
+_INHERITED = (
+    "AWS_EC2_METADATA_DISABLED",
+    "GLOO_SOCKET_IFNAME",
+    "PYDANTIC_DISABLE_PLUGINS",
+    "PYTHONPATH",
+    "RAY_USAGE_STATS_REPORT_URL",
+)
 # What KubeRay gives a RayService's pods, unless they have their own.
 _DEFAULTS = {
     "RAY_timeout_ms_task_wait_for_death_info": "0",
