@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import muster
-from tests.support.jobs import ENDLESS, QUICK, running
+from tests.support.jobs import QUICK, blocking
 from tests.support.problems import problem
 
 
@@ -30,7 +30,7 @@ def test_one_teams_download_serves_another_until_it_is_unshared(service, site, c
     )
     assert list(bob.http.delete("/v1/jobs?kind=download&shared=true").json()["kept"]) == [data.id]
 
-    blocker = running(service.client.netcheck(**ENDLESS, workers=1, cpus_per_worker=4))
+    blocker = blocking(service.client, cpus_per_worker=4)
     queued = evaluation()
     with pytest.raises(muster.Conflict, match=r"^Another owner's job depends"):
         data.delete()

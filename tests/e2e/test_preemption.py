@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.jobs import ENDLESS, QUICK, HeldJob, numbers_table, running, scripted, waits_because
+from tests.support.jobs import QUICK, HeldJob, blocking, numbers_table, scripted, waits_because
 from tests.support.waiting import until
 
 WHOLE = {"workers": 1, "cpus_per_worker": 4}
@@ -40,7 +40,7 @@ def test_a_preempted_job_loses_no_attempt_and_no_unit_and_gives_the_undisturbed_
     held.wait_until_held()
     powerless = service.member().client.netcheck(**QUICK, workers=2, priority=9)
     waits_because(powerless, "It is number 1 in the queue, and other owners hold 3 of the 4 CPUs")
-    urgent = running(service.client.netcheck(**ENDLESS, **WHOLE, priority=1))
+    urgent = blocking(service.client, cpus_per_worker=4, priority=1)
     assert (held.job.refresh().state, held.job.preemptions, powerless.refresh().state) == ("queued", 1, "queued")
     held.release()
     urgent.cancel()
@@ -65,13 +65,13 @@ def test_a_job_that_goes_from_one_worker_to_four_to_two_gives_the_undisturbed_ha
         assert job.state == "running", job.error
 
     params = scripted(numbers_table(tmp_path, 16_000), slow_until=tmp_path / "gate")
-    blocker = running(client.netcheck(**ENDLESS, workers=1, cpus_per_worker=3))
+    blocker = blocking(client, cpus_per_worker=3)
     job = client.evaluate(**params, workers=4, min_workers=1, max_attempts=1)
     has_ranks(1)
     blocker.cancel()
     has_ranks(4)
     until(lambda: job.logs().count("Planned") == 2)
-    running(client.netcheck(**ENDLESS, workers=1, cpus_per_worker=2, priority=1))
+    blocking(client, cpus_per_worker=2, priority=1)
     has_ranks(2)
     (tmp_path / "gate").touch()
     undisturbed = client.evaluate(**params, workers=1).wait(120).result
@@ -85,7 +85,7 @@ def test_a_job_that_goes_from_one_worker_to_four_to_two_gives_the_undisturbed_ha
 
 
 def test_owners_take_turns_and_each_sees_only_its_own_queue(service, command):
-    blocker, members = running(service.client.netcheck(**ENDLESS, **WHOLE)), [service.member(), service.member()]
+    blocker, members = blocking(service.client, cpus_per_worker=4), [service.member(), service.member()]
     first, second = ([each.client.netcheck(**QUICK, **WHOLE, name=each.owner) for _ in range(3)] for each in members)
     waits_because(second[0], "It is number 2 in the queue")
     shown = command("cluster", token=members[1].token.secret).stdout
@@ -105,7 +105,7 @@ def test_owners_take_turns_and_each_sees_only_its_own_queue(service, command):
 
 def test_an_elastic_program_grows_from_its_checkpoint(client, tmp_path):
     (tmp_path / "train.py").write_text(STEPS_UNTIL_IT_HAS_GROWN)
-    blocker = running(client.netcheck(**ENDLESS, workers=1, cpus_per_worker=3))
+    blocker = blocking(client, cpus_per_worker=3)
     job = client.run(tmp_path / "train.py", workers=2, min_workers=1, max_attempts=1)
     until(lambda: job.refresh().stored_bytes)
     blocker.cancel()

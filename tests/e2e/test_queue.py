@@ -1,7 +1,7 @@
 import pytest
 
 import muster
-from tests.support.jobs import ENDLESS, QUICK, numbers_table, running, scripted, waits_because
+from tests.support.jobs import ENDLESS, QUICK, blocking, numbers_table, running, scripted, waits_because
 from tests.support.service import is_alive, titled
 from tests.support.waiting import until
 
@@ -10,7 +10,7 @@ WHOLE = {"workers": 1, "cpus_per_worker": 4}
 
 
 def test_jobs_start_by_priority_then_age(client):
-    blocker = running(client.netcheck(**ENDLESS, **WHOLE))
+    blocker = blocking(client, cpus_per_worker=4)
     jobs = [client.netcheck(**QUICK, **WHOLE, priority=priority) for priority in (0, -1, 5, 0, 5)]
     waits_because(jobs[0], "waiting for running jobs")
     cluster = client.cluster()
@@ -43,7 +43,7 @@ def test_nothing_of_one_jobs_code_is_seen_by_the_next(client, tmp_path):
 
 
 def test_small_jobs_pass_a_large_one_but_cannot_starve_it(client):
-    blocker = running(client.netcheck(**ENDLESS, workers=1))
+    blocker = blocking(client)
     large = client.netcheck(**QUICK, **WHOLE)
     client.netcheck(**QUICK, workers=1).wait()
 

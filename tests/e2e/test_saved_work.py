@@ -19,7 +19,7 @@ import muster
 from tests.support.browser import chromium
 from tests.support.files import write_files
 from tests.support.installs import ROOT
-from tests.support.jobs import ENDLESS, running, waits_because
+from tests.support.jobs import blocking, waits_because
 from tests.support.reports import HOSTILE
 from tests.support.service import rank_actors
 from tests.support.training import Training
@@ -137,7 +137,7 @@ for version in b"12":
 
 def test_a_script_that_is_edited_while_its_job_waits_runs_as_submitted(service, tmp_path):
     write_files(tmp_path, {"train.py": "print('as submitted', open('data.txt').read())", "data.txt": "beside it"})
-    blocker = running(service.client.netcheck(**ENDLESS, workers=1, cpus_per_worker=4))
+    blocker = blocking(service.client, cpus_per_worker=4)
     reply = service.http.post("/v1/jobs", json={"kind": "run", "params": {"code": str(tmp_path / "train.py")}})
     waits_because(job := service.client.job(reply.json()["id"]), "waiting for running jobs")
     write_files(tmp_path, {"train.py": "print('edited')"})

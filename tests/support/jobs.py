@@ -73,6 +73,11 @@ def running(job):
     return job
 
 
+def blocking(client, **options):
+    """Return a running job of one worker that only takes up room. An ENDLESS netcheck would keep a core busy."""
+    return running(client.run(Path(__file__).with_name("idle") / "idle.py", workers=1, grace_s=0, **options))
+
+
 def waits_because(job, words):
     until(lambda: words in (job.refresh().waiting_reason or "") or job.state != "queued")
     assert job.state == "queued"
