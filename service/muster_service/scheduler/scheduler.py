@@ -39,6 +39,7 @@ from muster_service.store.attempts import Interruption
 from muster_service.store.counters import Cause
 from muster_service.store.database import Database, DatabaseUnavailable
 from muster_workers.base import logs, outages
+from muster_workers.base.memory import trim_heap
 from muster_workers.base.messages import RankSettings
 
 _log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ _JOBS_PER_SUBQUEUE = 32
 _FULL_SCAN_S = 5
 _PLACES_S = 2  # Each start moves every job up, and rewriting all their reasons each time would cost too much.
 _HAND_BACK_TIMEOUT_S = 15
+_TRIM_HEAP_S = 10
 
 
 class Scheduler:
@@ -93,6 +95,7 @@ class Scheduler:
             webhooks.keep_delivering(self._database, settings),
             mlflow.keep_exporting(self._database, settings),
             retention.keep_compacting(self._database),
+            _keep_trimming_heap(),
         )
         self._loops = list(map(asyncio.create_task, loops))
         self._has_work = False
@@ -328,3 +331,10 @@ def _read_queue(
     waiting = [job for job in queue.heads(connection, _JOBS_PER_SUBQUEUE) if job.id not in launched]
     allowances = caps.allowances(connection, launched) if waiting or may_grow else {}
     return waiting, allowances, controlled.ready(connection), queue.has_dependants_to_settle(connection, thorough=False)
+
+
+async def _keep_trimming_heap() -> None:
+    """Keep the scheduler from growing. Many threads take turns at its work, and each arena would keep its own peak."""
+    while True:
+        await asyncio.sleep(_TRIM_HEAP_S)
+        await asyncio.to_thread(trim_heap)

@@ -37,8 +37,13 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
     finally:
         _tune({_M_TRIM_THRESHOLD: 2**26, _M_TOP_PAD: 2**17})  # where glibc would have ended up by itself
-        if _glibc:
-            _glibc.malloc_trim(0)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Return the free pages of every thread's arena to the system. By itself glibc returns only those at the top."""
+    if _glibc:
+        _glibc.malloc_trim(0)
 
 
 def return_freed_memory() -> None:
