@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WrapValidator
 
 
 class Request(BaseModel):
@@ -88,6 +88,12 @@ def added_field(default: Any, **constraints: Any) -> Any:
     So plans keep their hashes, and an older release can still run the job after a rollback.
     """
     return Field(default, exclude_if=lambda value: value == default, **constraints)
+
+
+def text_or_other(text: Any, other: Any) -> WrapValidator:
+    """Validate a union by the member that the value's type chooses. pydantic would report on both, by inner names."""
+    of_text, of_other = TypeAdapter(text), TypeAdapter(other)
+    return WrapValidator(lambda value, _: (of_text if isinstance(value, str) else of_other).validate_python(value))
 
 
 def printable(text: str) -> str:

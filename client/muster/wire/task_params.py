@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from muster.wire.base import ColumnNames, Encoding, Line, Request, added_field, suggestion
+from muster.wire.base import ColumnNames, Encoding, Line, Request, added_field, suggestion, text_or_other
 from muster.wire.communication import ProfileParams
 from muster.wire.models import Function, TaskModelParams, backend_of, uri_in_model
 from muster.wire.nested import NestedParam, nested_params
@@ -30,12 +30,16 @@ MOST_CLASSES = 100_000
 TASK_PARAMS = ("label_map", "classes", "window", "stride", "entrypoint", "metrics_entrypoint", "prompt", "generation")
 """The params that only some tasks read. A task's spec lists its own."""
 
+_Choices = Annotated[list[Line], Field(min_length=2, max_length=256)]
+_ClassNames = Annotated[list[Line], Field(min_length=2, max_length=MOST_CLASSES)]
+_Class = Annotated[StrictInt | str, text_or_other(str, StrictInt)]
+
 
 class Columns(Request):
     input: Line | None = None
     input_pair: Line | None = None
     """The second text of a pair."""
-    choices: Line | Annotated[list[Line], Field(min_length=2, max_length=256)] | None = None
+    choices: Annotated[Line | _Choices, text_or_other(Line, _Choices)] | None = None
     """A column of lists, or a column for each choice."""
     label: Line | None = None
 
@@ -58,9 +62,9 @@ class TaskParams(TaskModelParams, ProfileParams):
     """A table, shards, class folders, plain text or a download; a folder or brace pattern of them; or a hub dataset."""
     columns: Columns = Columns()
     """Each is guessed where only one reading is possible."""
-    label_map: dict[str, StrictInt | str | None] = Field({}, max_length=100_000)
+    label_map: dict[str, _Class | None] = Field({}, max_length=100_000)
     """From the data's labels to the model's class names or indices. Null drops the samples with that label."""
-    classes: Annotated[list[Line], Field(min_length=2, max_length=MOST_CLASSES)] | DataUri | None = added_field(None)
+    classes: Annotated[_ClassNames | DataUri, text_or_other(DataUri, _ClassNames)] | None = added_field(None)
     """The model's class names in its order, or a file with one on each line."""
     split: Line | None = added_field(None)
     """Which one to read, of a folder that holds several, such as `test`."""

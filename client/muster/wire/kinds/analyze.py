@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from muster.wire.base import Line, Reply, Request, Result, added_field
+from muster.wire.base import Line, Reply, Request, Result, added_field, text_or_other
 from muster.wire.gpus import GpuMemory, GpuName
 from muster.wire.models import ModelParams
 from muster.wire.specs import KindSpec
@@ -15,8 +15,6 @@ Dtype = Literal["float32", "float16", "bfloat16", "float64", "int64", "int32", "
 Extent = Annotated[int, Field(ge=1, le=2**31)]
 Names = Annotated[list[Line], Field(max_length=1000)]
 Optimizer = Literal["adam", "sgd_momentum", "sgd"]
-
-_GPU_NAME: TypeAdapter[str] = TypeAdapter(GpuName)
 
 
 class InputSpec(Request):
@@ -71,18 +69,10 @@ class AnalyzeParams(OnePassParams):
     """How many tokens the model generates after its input."""
     decoder_length: Extent | None = added_field(None)
     """The tokens that an encoder-decoder model's decoder is given. By default there are `sequence_length`."""
-    gpu: GpuName | GpuMemory | None = added_field(None)
+    gpu: Annotated[GpuName | GpuMemory, text_or_other(GpuName, GpuMemory)] | None = added_field(None)
     """The GPU that it should fit on: a name as in `accelerator_type`, such as `L4`, or `{memory_gb}`."""
     measure: bool = False
     """Time the model on the job's device."""
-
-    @field_validator("gpu", mode="wrap")
-    @classmethod
-    def _is_a_name_or_a_size(cls, gpu: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """Choose the union's member here, so that an error is about that one alone."""
-        return validate(
-            _GPU_NAME.validate_python(gpu) if isinstance(gpu, str) else gpu and GpuMemory.model_validate(gpu)
-        )
 
     @model_validator(mode="after")
     def _has_one_adapter(self) -> Self:
