@@ -289,7 +289,7 @@ def test_a_json_array_has_the_values_that_pythons_json_gives(tmp_path, step):
         ("{NaN: 1}]", "at item 2 .Expecting property name"),
         ("9" * 5000 + "]", "at item 2 .Exceeds the limit"),
         ("[" * 100_000, "at item 2 .it is nested too deep"),
-        ('"' + "x" * 2**21 + '"]', "at item 2 .it has over 1,000 characters"),
+        ('"' + "x" * 2**21 + '"]', "Item 2 of .* has over 1,000 characters"),
         ('{}] "more', "more follows its array"),
     ],
     ids=range(6),

@@ -3,6 +3,8 @@ import json
 import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -103,3 +105,12 @@ def test_a_long_question_is_cut_and_texts_stay_texts(ranks, reader, tmp_path):
 def test_bad_input_is_named(ranks, reader, tmp_path, content, options, message):
     (tmp_path / "dev.json").write_text(content)
     assert message in ranks.refuse("evaluate", **reader[0], data=str(tmp_path / "dev.json"), **options)
+
+
+@pytest.mark.parametrize("name", ["dev.json", "dev.parquet"])
+def test_a_context_past_a_cells_limit_is_refused_in_any_format(ranks, reader, tmp_path, name):
+    rows, data = [{"question": "a", "context": "b " * 2**23 + "b", "answers": ["b"]}], tmp_path / name
+    data.write_text(json.dumps({"data": rows})) if name == "dev.json" else pq.write_table(
+        pa.Table.from_pylist(rows), data
+    )
+    assert f"of {data} has over 16,777,216 characters" in ranks.refuse("evaluate", **reader[0], data=str(data))

@@ -158,3 +158,8 @@ def test_words_stay_text_in_the_report(ranks, tagger, tmp_path):
 def test_bad_input_is_named(ranks, tagger, tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     assert message in ranks.refuse("evaluate", **tagger[0], data=str(tmp_path / name))
+
+
+def test_a_file_without_empty_lines_is_refused_at_a_documents_limit(ranks, tagger, tmp_path):
+    (data := tmp_path / "test.conll").write_text(f"{'a' * 1021} O\n" * (2**14 + 9))
+    assert "sentence at line 16385 of" in ranks.refuse("evaluate", **tagger[0], data=str(data))

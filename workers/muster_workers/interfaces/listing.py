@@ -15,6 +15,7 @@ from muster_workers.data.formats.delimited import Column, DelimitedSource, plain
 from muster_workers.data.inputs import Inputs
 from muster_workers.data.records import Source
 from muster_workers.data.schemes.registry import beside
+from muster_workers.data.text import LONGEST_CELL
 from muster_workers.interfaces.kept_columns import KeptColumns
 from muster_workers.interfaces.samples import Sample
 from muster_workers.interfaces.text_check import TextCheck
@@ -137,6 +138,8 @@ class SampleLister:
         for number, record in enumerate(source.records([*positions.values(), *kept]), first):
             if record.fault:
                 raise BadInput(record.fault)
+            if any(type(cell) is str and len(cell) > LONGEST_CELL for cell in record.cells):
+                raise BadInput(f"A cell at {record.name} of {source.name} has over {LONGEST_CELL:,} characters")
             cells = dict(zip(positions, record.cells, strict=False))
             sample, self._has_rows = self.sample_of(number, prefix + record.name, cells, source), True
             for role, check in self._text_checks.items():

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 
+from muster_workers.base.failures import BadInput
 from muster_workers.data.formats.base import DataFile, FileFormat
 from muster_workers.data.records import Record, Source
-from muster_workers.data.text import Empty, TextFile
+from muster_workers.data.text import LONGEST_CELL, Empty, TextFile
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes")
 _LINES_INSPECTED = 5000
@@ -49,12 +50,24 @@ class Conll(Source):
     def records(self, positions: Sequence[int]) -> Iterator[Record]:
         fields = [self._places[self.columns[position]] for position in positions]
         for is_break, lines in groupby(enumerate(self._file.lines(), 1), lambda each: _is_break(each[1])):
-            rows = [] if is_break else [(number, self._fields(line)) for number, line in lines if self._is_word(line)]
+            rows = [] if is_break else list(self._words(lines))
             if odd := next((number for number, row in rows if len(row) != self._width), None):
                 fault = f"Line {odd} of {self._file.name} does not have {self._width} fields, as the others do"
                 yield Record(f"line {odd}", [None] * len(fields), fault)
             elif rows:
                 yield Record(f"line {rows[0][0]}", [[row[field] for _, row in rows] for field in fields])
+
+    def _words(self, sentence: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
+        """Yield the line number and the fields of each word."""
+        length = 0
+        for number, line in sentence:
+            if (length := length + len(line)) > LONGEST_CELL:
+                raise BadInput(
+                    f"The sentence at line {number} of {self._file.name} has over {LONGEST_CELL:,} characters; "
+                    "put an empty line after each sentence"
+                )
+            if self._is_word(line):
+                yield number, self._fields(line)
 
     def _fields(self, line: str) -> list[str]:
         if self._separator is None:

@@ -62,7 +62,7 @@ def array_items(file: TextFile) -> Iterator[Any]:
                     yield builder.value
                     count, unfinished = count + 1, 0
             if unfinished > LONGEST_CELL:
-                raise ijson.JSONError(f"it has over {LONGEST_CELL:,} characters")
+                raise BadInput(f"Item {count + 1} of {file.name} has over {LONGEST_CELL:,} characters")
     except (ijson.JSONError, ValueError) as error:
         if not depth:
             raise BadInput(f"{file.name} is not JSON: more follows its array") from None
