@@ -165,7 +165,8 @@ class _LineEnds:
 
 def _usual_line_end(start: str) -> str | None:
     """Return the file's line end, which is the first. A bare CR counts only if CRs outnumber unquoted LFs."""
-    if not (first := _LINE_END.search(start)):
+    # Most JSON files are one line, and `in` scans those far faster than the pattern does.
+    if not (first := ("\n" in start or "\r" in start) and _LINE_END.search(start)):
         return None
     if first[0] != "\r":
         return first[0]
