@@ -334,7 +334,7 @@ def _read_queue(
 
 
 async def _keep_trimming_heap() -> None:
-    """Keep the scheduler from growing. Many threads take turns at its work, and each arena would keep its own peak."""
+    """Return free memory now and then. Many threads take turns at the work, and each arena would keep its own peak."""
     while True:
         await asyncio.sleep(_TRIM_HEAP_S)
         await asyncio.to_thread(trim_heap)
