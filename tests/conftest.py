@@ -7,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import ordering  # importing the package also switches off every call to the outside
+from tests.support.every_python import sitecustomize  # importing it applies it to this process too
+from tests.support.python_path import python_path_with
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -14,8 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These only make Pythons start sooner. They are not in `tests.support`, which the benchmarks import too.
-_EVERY_PYTHON = str(Path(__file__).parent / "support/every_python")
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_EVERY_PYTHON, os.environ.get("PYTHONPATH")]))
+os.environ |= python_path_with(Path(sitecustomize.__file__).parent)
 os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # It would read the entry points of every installed package.
 
 

@@ -11,6 +11,7 @@ from tests.support.browser import chromium
 from tests.support.installs import ROOT, installed_in
 from tests.support.needs import find_program
 from tests.support.ports import free_port
+from tests.support.python_path import python_path_with
 from tests.support.servers import Postgres, Proxy
 from tests.support.service import Service
 
@@ -30,7 +31,7 @@ def _embedded(tmp_path_factory, plugin_path):
         "MUSTER_PREEMPT_AFTER_S": "1",
         "MUSTER_ALLOW_PATHS": f"{folder},/teams/{{owner}}",
         "MY_API_KEY": "the-services-own",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(plugin_path), os.environ.get("PYTHONPATH")])),
+        **python_path_with(plugin_path),
     }
     with Service(folder, "--cpus", 4, **settings) as service:
         service.allowed = folder  # which holds the service's home too

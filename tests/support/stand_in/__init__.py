@@ -5,8 +5,9 @@ pytest's own process never gets it. Its code is a package of its own, since impo
 environment.
 """
 
-import os
 from pathlib import Path
+
+from tests.support.python_path import python_path_with
 
 DEVICE_TYPE = "standin"
 SITE = Path(__file__).with_name("site")
@@ -17,4 +18,4 @@ def environment():
 
     It has two devices, or as many as CUDA_VISIBLE_DEVICES lists.
     """
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))}
+    return python_path_with(SITE)

@@ -110,7 +110,8 @@ def test_bad_input_is_named(ranks, reader, tmp_path, content, options, message):
 @pytest.mark.parametrize("name", ["dev.json", "dev.parquet"])
 def test_a_context_past_a_cells_limit_is_refused_in_any_format(ranks, reader, tmp_path, name):
     rows, data = [{"question": "a", "context": "b " * 2**23 + "b", "answers": ["b"]}], tmp_path / name
-    data.write_text(json.dumps({"data": rows})) if name == "dev.json" else pq.write_table(
-        pa.Table.from_pylist(rows), data
-    )
+    if name == "dev.json":
+        data.write_text(json.dumps({"data": rows}))
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), data)
     assert f"of {data} has over 16,777,216 characters" in ranks.refuse("evaluate", **reader[0], data=str(data))
